@@ -1,0 +1,97 @@
+"""Argument checks shared by the ops, the reference and the layer. They read shapes, never values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastatlas._precision import autocast_dtype
+
+ACTIVATIONS = ("relu", "identity")
+_WEIGHT_NAMES = ("enc_weight", "enc_bias", "dec_weight", "dec_bias")
+
+
+def one_of(name: str, value: object, options: Sequence[str]) -> None:
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+
+
+def positive_int(name: str, value: object) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value.__index__() < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+
+
+def _tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+
+
+def floats(name: str, value: Tensor) -> None:
+    """A floating-point tensor with a last dimension."""
+    _tensor(name, value)
+    if not value.is_floating_point():
+        raise TypeError(f"{name} must have a floating-point dtype, got {value.dtype}")
+    if value.ndim == 0:
+        raise ValueError(f"{name} must have at least one dimension, got a scalar")
+
+
+def shape(name: str, value: Tensor, expected: tuple[int, ...], meaning: str) -> None:
+    if value.shape != expected:
+        raise ValueError(f"{name} must have shape {meaning} = {list(expected)}, got {list(value.shape)}")
+
+
+def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.device != other.device:
+        raise ValueError(f"{name} must be on {other_name}'s device, {other.device}, got {value.device}")
+
+
+def row_mask(mask: Tensor | None, name: str, rows: Tensor) -> None:
+    """One flag for each row of `rows` [..., width]."""
+    if mask is not None:
+        _tensor("mask", mask)
+        shape("mask", mask, rows.shape[:-1], f"{name}.shape[:-1]")
+        same_device("mask", mask, name, rows)
+
+
+def chart_indices(charts: Tensor, alpha: Tensor) -> None:
+    _tensor("charts", charts)
+    if charts.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"charts must have dtype torch.int64 or torch.int32, got {charts.dtype}")
+    shape("charts", charts, alpha.shape, "alpha.shape")
+    same_device("charts", charts, "alpha", alpha)
+
+
+def weighted_rows(alpha: Tensor, mask: Tensor | None) -> None:
+    floats("alpha", alpha)
+    if alpha.shape[-1] == 0:
+        raise ValueError(f"alpha must weigh at least one chart, got shape {list(alpha.shape)}")
+    row_mask(mask, "alpha", alpha)
+
+
+def mix(x: Tensor, alpha: Tensor, charts: Tensor | None, weights: Sequence[Tensor], activation: str) -> None:
+    """The arguments of the dense op or, with `charts`, of the routed one."""
+    one_of("decoder_activation", activation, ACTIVATIONS)
+    floats("x", x)
+    weighted_rows(alpha, None)
+    same_device("alpha", alpha, "x", x)
+    for name, weight in zip(_WEIGHT_NAMES, weights, strict=True):
+        floats(name, weight)
+        same_device(name, weight, "x", x)
+        if weight.dtype != x.dtype and autocast_dtype(weight) != autocast_dtype(x):
+            raise TypeError(f"{name} must have x's dtype, {x.dtype}, got {weight.dtype}")
+    enc_weight, enc_bias, dec_weight, dec_bias = weights
+    if enc_weight.ndim != 3 or enc_weight.numel() == 0:
+        raise ValueError(f"enc_weight must have a non-empty shape [m, d, D], got {list(enc_weight.shape)}")
+    n_charts, chart_dim, dim = enc_weight.shape
+    leading = x.shape[:-1]
+    shape("x", x, (*leading, dim), "[..., D]")
+    shape("enc_bias", enc_bias, (n_charts, chart_dim), "[m, d]")
+    shape("dec_weight", dec_weight, (n_charts, dim, chart_dim), "[m, D, d]")
+    shape("dec_bias", dec_bias, (n_charts, dim), "[m, D]")
+    if charts is None:
+        shape("alpha", alpha, (*leading, n_charts), "[..., m]")
+    else:
+        shape("alpha", alpha, (*leading, alpha.shape[-1]), "[..., k]")
+        chart_indices(charts, alpha)
