@@ -1,0 +1,42 @@
+"""What `fit` returns."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fastatlas.layer import AtlasAutoencoder
+from fastatlas.topology.reading import Betti, Topology
+
+
+class Checkpoint(NamedTuple):
+    """The layer after `step` updates. The losses are means over validation rows, in the data's units."""
+
+    step: int
+    reconstruction: float
+    chart: float
+    entropy: float
+    betti: Betti
+
+
+@dataclass(frozen=True, eq=False)
+class FitResult:
+    """A fitted atlas, and what it says about the data.
+
+    Attributes:
+        layer: the trained layer, in eval mode. Its tracker holds the W that `topology` was read from.
+        topology: the Betti numbers, and whether independent covers agree on them.
+        unexplained_variance: squared error over variance, on held-out rows, outliers included.
+        history: the losses and Betti numbers over training, from step 0.
+        n_rows: how many rows the data has.
+        n_outliers: how many of them were set aside as outliers.
+        dead_share: the share of the layer's charts that hold almost no rows.
+        backend: the backend that computed the layer.
+    """
+
+    layer: AtlasAutoencoder = field(repr=False)
+    topology: Topology
+    unexplained_variance: float
+    history: tuple[Checkpoint, ...] = field(repr=False)
+    n_rows: int
+    n_outliers: int
+    dead_share: float
+    backend: str

@@ -1,0 +1,144 @@
+"""Read Betti numbers from an overlap matrix, without having to pick a threshold."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from fastatlas.topology.matrix import as_overlap_matrix
+from fastatlas.topology.nerve import Nerve
+from fastatlas.topology.persistence import Floats, Integers, Persistence, flag_persistence
+
+Betti = tuple[int, int, int]
+Window = tuple[float, float]
+
+DEFAULT_WINDOW = (1e-6, 1e-3)
+_SMALLEST_TAU = 1e-12
+_LARGEST_TAU = 0.7
+_DEAD_MASS = 0.1  # of an even share
+_WINDOW_SAMPLES = 41
+_CURVE_SAMPLES = 200
+
+
+class BettiCurve(NamedTuple):
+    """The Betti numbers [K, 3] at each of the falling thresholds tau [K]."""
+
+    tau: Floats
+    betti: Integers
+
+
+@dataclass(frozen=True, eq=False)
+class Topology:
+    """What an overlap matrix says about the data's shape.
+
+    Every threshold here applies to the relative overlaps r_ij = w_ij / min(w_ii, w_jj) of the live charts.
+
+    Attributes:
+        betti: the numbers of pieces, loops and voids: the commonest answer in the window.
+        reliable: whether independent covers agree. `fit` sets it; it is None for a single matrix.
+        warnings: what is doubtful, and what to change.
+        relative_tau: a threshold in the window at which the complex has exactly `betti`.
+        window: the (low, high) range of thresholds that was read.
+        agreement: the share of the window that gives `betti`. It is not a confidence.
+        charts: the live charts' numbers, ascending.
+        barcode: for each dimension 0 to 2, an array [n, 2] of (birth, death) thresholds, longest bar first.
+            A class lives for birth > tau >= death, and death is 0 if it outlives the curve.
+        curve: the Betti numbers over the thresholds.
+        nerve: the complex at `relative_tau`, in the layer's own chart numbers.
+    """
+
+    betti: Betti
+    reliable: bool | None
+    warnings: tuple[str, ...]
+    relative_tau: float
+    window: Window
+    agreement: float
+    charts: Integers = field(repr=False)
+    barcode: tuple[Floats, Floats, Floats] = field(repr=False)
+    curve: BettiCurve = field(repr=False)
+    nerve: Nerve = field(repr=False)
+
+
+def read_topology(W: Tensor | ArrayLike, *, window: Window = DEFAULT_WINDOW) -> Topology:
+    """Read (b0, b1, b2) from the overlaps W [m, m], as the commonest answer for thresholds in `window`."""
+    if len(window) != 2 or not 0 < window[0] <= window[1] < 1:
+        raise ValueError(f"window must be (low, high) with 0 < low <= high < 1, got {window!r}")
+    return Filtration(W, floor=min(window[0], _SMALLEST_TAU)).read(window)
+
+
+def thresholds(window: Window, count: int) -> Floats:
+    """Falling, and geometric in -log tau, which a distance gate makes proportional to a squared length."""
+    low, high = window
+    return np.clip(np.exp(-np.geomspace(-np.log(high), -np.log(low), count)), low, high)
+
+
+class Filtration:
+    """The nerves of one overlap matrix at every relative threshold down to `floor`."""
+
+    def __init__(self, W: Tensor | ArrayLike, floor: float = _SMALLEST_TAU) -> None:
+        overlaps = as_overlap_matrix(W)
+        mass = overlaps.diagonal()
+        live = (mass > 0) & (mass >= _DEAD_MASS * mass.mean())
+        divisor = np.where(live, mass, np.inf)
+        self.relative = overlaps / np.minimum.outer(divisor, divisor)
+        self.relative[~live] = self.relative[:, ~live] = 0
+        np.minimum(self.relative, 1, out=self.relative)
+        self.charts = np.flatnonzero(live)
+        self.persistence: Persistence = flag_persistence(self.relative[np.ix_(live, live)], floor)
+        self._floor = floor
+
+    def read(self, window: Window) -> Topology:
+        persistence = self.persistence
+        if not persistence.covers(*window):
+            raise ValueError(
+                f"W's nerve is too dense to read below a relative threshold of {persistence.floor:.3g}, and "
+                f"the window reaches {window[0]:.3g}; use a higher window, a sharper gate or fewer charts"
+            )
+        tau = thresholds(window, _WINDOW_SAMPLES)
+        readings = persistence.betti(tau)
+        options, counts = np.unique(readings, axis=0, return_counts=True)
+        commonest = options[counts.argmax()]
+        matching = tau[(readings == commonest).all(axis=1)]
+        relative_tau, agreement = float(matching[len(matching) // 2]), len(matching) / len(tau)
+
+        complete = persistence.covers(self._floor, _LARGEST_TAU)
+        lowest = self._floor if complete else persistence.floor
+        curve_tau = thresholds((lowest, max(_LARGEST_TAU, window[1], lowest)), _CURVE_SAMPLES)
+        b0, b1, b2 = commonest.tolist()
+        return Topology(
+            betti=(b0, b1, b2),
+            reliable=None,
+            warnings=self._warnings(window, agreement, complete),
+            relative_tau=relative_tau,
+            window=(float(window[0]), float(window[1])),
+            agreement=agreement,
+            charts=self.charts,
+            barcode=persistence.bars,
+            curve=BettiCurve(curve_tau, persistence.betti(curve_tau)),
+            nerve=Nerve(self.relative, relative_tau),
+        )
+
+    def _warnings(self, window: Window, agreement: float, complete: bool) -> tuple[str, ...]:
+        n_charts, n_live = len(self.relative), len(self.charts)
+        if n_live == 0:
+            return ("W is zero: no rows were tracked. Run the layer in training mode with tracking on.",)
+        warnings = []
+        if n_live < n_charts:
+            warnings.append(
+                f"{n_charts - n_live} of {n_charts} charts hold almost no rows and were left out."
+            )
+        if self.persistence.cone > window[1]:
+            warnings.append(
+                "One chart overlaps all the others, so the nerve can show no loop or void. If you expect "
+                "some, use more charts, and place them with `initialize` or `fit`."
+            )
+        if agreement < 0.5:
+            warnings.append(
+                f"The answer holds over only {agreement:.0%} of the window. Look at the barcode, and move "
+                "the window to where its long bars stand alone."
+            )
+        if not complete:
+            warnings.append(f"The nerve is dense, so the barcode stops at {self.persistence.floor:.3g}.")
+        return tuple(warnings)
