@@ -1,0 +1,1 @@
+"""The shape of an atlas, read from its overlap matrix W alone."""
