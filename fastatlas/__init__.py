@@ -1,1 +1,47 @@
-"""A fused atlas autoencoder layer."""
+"""A fused atlas autoencoder layer that reads Betti numbers from how its charts overlap."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fastatlas import ops, reference
+from fastatlas.layer import AtlasAutoencoder, AtlasLoss, AtlasOutput, OverlapTracker, atlas_loss
+
+if TYPE_CHECKING:
+    from fastatlas.fitting import FitResult, fit
+    from fastatlas.topology.nerve import Nerve
+    from fastatlas.topology.reading import Topology, read_topology
+
+__version__ = "0.1.0"
+__all__ = [
+    "AtlasAutoencoder",
+    "AtlasLoss",
+    "AtlasOutput",
+    "FitResult",
+    "Nerve",
+    "OverlapTracker",
+    "Topology",
+    "atlas_loss",
+    "fit",
+    "ops",
+    "read_topology",
+    "reference",
+]
+
+# These need more than torch, so they load on first use.
+_LAZY = {
+    "FitResult": "fastatlas.fitting",
+    "fit": "fastatlas.fitting",
+    "Nerve": "fastatlas.topology.nerve",
+    "Topology": "fastatlas.topology.reading",
+    "read_topology": "fastatlas.topology.reading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

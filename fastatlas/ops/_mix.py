@@ -1,0 +1,140 @@
+"""Encode, decode and recombine: the dense op and the routed one, with and without the chart error."""
+
+import torch
+from torch import Tensor
+
+from fastatlas import _checks, reference
+from fastatlas.ops import _library, backends
+from fastatlas_kernels.interface import Weights
+
+
+def _two_matmuls(x: Tensor, alpha: Tensor, weights: Weights) -> Tensor:
+    """With no ReLU after the decoders, the sum over charts folds into the second matmul."""
+    n_charts, chart_dim, dim = weights.enc_weight.shape
+    codes = torch.nn.functional.linear(x, weights.enc_weight.flatten(0, 1), weights.enc_bias.flatten())
+    alpha = alpha.to(codes.dtype)
+    codes = codes.relu().unflatten(-1, (n_charts, chart_dim)) * alpha[..., None]
+    return codes.flatten(-2) @ weights.dec_weight.mT.reshape(-1, dim) + alpha @ weights.dec_bias
+
+
+def mix(
+    x: Tensor,
+    alpha: Tensor,
+    charts: Tensor | None,
+    weights: Weights,
+    activation: str,
+    backend: str,
+    with_error: bool,
+) -> tuple[Tensor, Tensor | None]:
+    """Every form of the op: x_hat, and the chart error if asked for."""
+    _checks.mix(x, alpha, charts, weights, activation)
+    chosen = backends.choose(backend, x, *weights.enc_weight.shape)
+    if backend == "auto" and activation == "identity" and charts is None and not with_error:
+        if chosen != "cpu":
+            return _two_matmuls(x, alpha, weights), None
+    if chosen == "reference":
+        routing = (alpha,) if charts is None else (alpha, charts)
+        if with_error:
+            both = reference.atlas_mix_with_error if charts is None else reference.routed_mix_with_error
+            return both(x, *routing, *weights, decoder_activation=activation)
+        plain = reference.atlas_mix if charts is None else reference.routed_mix
+        return plain(x, *routing, *weights, decoder_activation=activation), None
+
+    save = torch.is_grad_enabled() and any(t.requires_grad for t in (x, alpha, *weights))
+    rows, alpha = as_rows(x), as_rows(alpha).float()
+    charts = None if charts is None else as_rows(charts).long()
+    x_hat, error, *_ = _library.mix(
+        rows, alpha, charts, *weights, activation == "relu", with_error, save, chosen
+    )
+    if x.ndim != 2:
+        return x_hat.view(x.shape), error.view(x.shape[:-1]) if with_error else None
+    return x_hat, error if with_error else None
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+
+
+def atlas_mix(
+    x: Tensor,
+    alpha: Tensor,
+    enc_weight: Tensor,
+    enc_bias: Tensor,
+    dec_weight: Tensor,
+    dec_bias: Tensor,
+    *,
+    decoder_activation: str = "relu",
+    backend: str = "auto",
+) -> Tensor:
+    """x_hat = sum_i alpha_i relu(Wd_i relu(We_i x + be_i) + bd_i), never holding the m outputs at once.
+
+    Args:
+        x: [..., D].
+        alpha: [..., m], any non-negative weights.
+        enc_weight: [m, d, D]. Weights and biases have x's dtype, unless autocast is on.
+        enc_bias: [m, d].
+        dec_weight: [m, D, d].
+        dec_bias: [m, D].
+        decoder_activation: "relu", or "identity" to drop the outer ReLU.
+        backend: "triton", "cpu" or "reference" runs or raises; "auto" takes the fastest that applies.
+    """
+    weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
+    return mix(x, alpha, None, weights, decoder_activation, backend, with_error=False)[0]
+
+
+def atlas_mix_with_error(
+    x: Tensor,
+    alpha: Tensor,
+    enc_weight: Tensor,
+    enc_bias: Tensor,
+    dec_weight: Tensor,
+    dec_bias: Tensor,
+    *,
+    decoder_activation: str = "relu",
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """`atlas_mix`, and the chart error sum_i alpha_i |y_i - x|^2 as [...], in at least float32."""
+    weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
+    x_hat, error = mix(x, alpha, None, weights, decoder_activation, backend, with_error=True)
+    assert error is not None
+    return x_hat, error
+
+
+def routed_mix(
+    x: Tensor,
+    alpha: Tensor,
+    charts: Tensor,
+    enc_weight: Tensor,
+    enc_bias: Tensor,
+    dec_weight: Tensor,
+    dec_bias: Tensor,
+    *,
+    decoder_activation: str = "relu",
+    backend: str = "auto",
+) -> Tensor:
+    """`atlas_mix` with weight alpha [..., k] on the charts [..., k], at the cost of k charts a row.
+
+    A chart that a row names twice gets both weights. An index outside [0, m) raises on the CPU; on a GPU,
+    where checking would stall the stream, the kernels make that row NaN.
+    """
+    weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
+    return mix(x, alpha, charts, weights, decoder_activation, backend, with_error=False)[0]
+
+
+def routed_mix_with_error(
+    x: Tensor,
+    alpha: Tensor,
+    charts: Tensor,
+    enc_weight: Tensor,
+    enc_bias: Tensor,
+    dec_weight: Tensor,
+    dec_bias: Tensor,
+    *,
+    decoder_activation: str = "relu",
+    backend: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """`routed_mix`, and the chart error as in `atlas_mix_with_error`."""
+    weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
+    x_hat, error = mix(x, alpha, charts, weights, decoder_activation, backend, with_error=True)
+    assert error is not None
+    return x_hat, error

@@ -1,0 +1,40 @@
+"""Finds the build of the C++ kernels that suits this processor, and lends it torch's thread pool."""
+
+import ctypes
+import functools
+import importlib
+import importlib.util
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+_ISAS = ("avx512", "avx2", "baseline")  # widest first
+
+
+@functools.cache
+def available_isas() -> tuple[str, ...]:
+    """The builds that exist and can run here, widest first. Like torch, this obeys ATEN_CPU_CAPABILITY."""
+    capability = torch.backends.cpu.get_cpu_capability().lower()
+    runnable = _ISAS[_ISAS.index(capability) if capability in _ISAS else -1 :]
+    return tuple(isa for isa in runnable if importlib.util.find_spec(f"{__package__}._{isa}"))
+
+
+def default_isa() -> str | None:
+    return next(iter(available_isas()), None)
+
+
+@functools.cache
+def _load(isa: str) -> ModuleType:
+    module = importlib.import_module(f"{__package__}._{isa}")
+    # Looking the symbol up through torch's own library finds the OpenMP runtime that it loaded. A second
+    # runtime would fight it for the cores. A torch without OpenMP leaves the kernels on one thread.
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    module.use_openmp(ctypes.cast(parallel, ctypes.c_void_p).value or 0)
+    return module
+
+
+def call(kernel: str, *arguments: Tensor | int | None) -> None:
+    """Run a kernel on the fields of its struct in `arguments.h`, in order. None is a null pointer."""
+    words = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
+    getattr(_load(available_isas()[0]), kernel)(torch.get_num_threads(), *words)
