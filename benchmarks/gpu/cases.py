@@ -1,0 +1,157 @@
+"""Shapes, inputs for them, and the kernels' errors against float64."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastatlas import reference
+from fastatlas_kernels import triton as kernels
+from fastatlas_kernels.interface import Saved, Weights
+
+
+@dataclass(frozen=True)
+class Case:
+    n_rows: int
+    dim: int
+    n_charts: int
+    chart_dim: int
+    top_k: int | None = None
+    dtype: str = "bfloat16"
+    with_error: bool = False
+    relu: bool = True
+
+
+SHAPES = {
+    "gpt2": Case(16384, 768, 32, 16),
+    "llama": Case(16384, 4096, 64, 16),
+    "deep": Case(8192, 2048, 16, 64),
+    "points": Case(65536, 3, 32, 2, dtype="float32"),
+    "decode": Case(16, 4096, 64, 16),
+    "routed": Case(4096, 768, 1024, 16, top_k=8),
+}
+DTYPES = ("float32", "float16", "bfloat16")
+RESULTS = ("x_hat", "error", "grad_x", "grad_alpha", *(f"grad_{name}" for name in Weights._fields))
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    alpha: Tensor
+    charts: Tensor | None
+    weights: Weights
+    grad_x_hat: Tensor
+    grad_error: Tensor | None
+    relu: bool
+
+
+def make_inputs(case: Case, device: str, seed: int = 0) -> Inputs:
+    """Random inputs. Rows and weights lie on a grid, so that rounding moves nothing across a ReLU's corner."""
+    generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
+    dtype = getattr(torch, case.dtype)
+    n_rows, dim, n_charts, chart_dim = case.n_rows, case.dim, case.n_charts, case.chart_dim
+    width = case.top_k or n_charts
+
+    def grid(fan_in: int, *shape: int) -> Tensor:
+        steps = torch.randint(-1, 2, shape, generator=generator, device=device, dtype=dtype)
+        return steps.mul_(2.0 ** -(fan_in.bit_length() // 2))
+
+    def normal(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
+
+    return Inputs(
+        x=grid(1, n_rows, dim),
+        alpha=torch.rand(n_rows, width, generator=generator, device=device).mul_(3 / width),
+        charts=torch.randint(n_charts, (n_rows, width), generator=generator, device=device)
+        if case.top_k
+        else None,
+        weights=Weights(
+            grid(dim, n_charts, chart_dim, dim),
+            grid(dim, n_charts, chart_dim),
+            grid(chart_dim, n_charts, dim, chart_dim),
+            grid(chart_dim, n_charts, dim),
+        ),
+        grad_x_hat=normal(dtype, n_rows, dim),
+        grad_error=normal(torch.float32, n_rows) if case.with_error else None,
+        relu=case.relu,
+    )
+
+
+def forward(inputs: Inputs, save: bool = True) -> tuple[Tensor, Tensor, Saved]:
+    return kernels.mix_forward(*inputs[:4], inputs.relu, inputs.grad_error is not None, save)
+
+
+def backward(inputs: Inputs, saved: Saved) -> tuple[Tensor, Tensor, Weights]:
+    return kernels.mix_backward(inputs.grad_x_hat, inputs.grad_error, *inputs[:4], saved, inputs.relu, True)
+
+
+def step(inputs: Inputs) -> dict[str, Tensor]:
+    """The kernels' outputs and gradients."""
+    x_hat, error, saved = forward(inputs)
+    grad_x, grad_alpha, grad_weights = backward(inputs, saved)
+    return dict(zip(RESULTS, (x_hat, error, grad_x, grad_alpha, *grad_weights), strict=True))
+
+
+def reference_step(inputs: Inputs, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The same from `fastatlas.reference` in `dtype`."""
+    wide = torch.promote_types(dtype, torch.float32)
+    x, *weights = (tensor.detach().to(dtype).requires_grad_() for tensor in (inputs.x, *inputs.weights))
+    alpha = inputs.alpha.detach().to(wide).requires_grad_()
+    routing = (alpha,) if inputs.charts is None else (alpha, inputs.charts)
+    mix = reference.atlas_mix_with_error if inputs.charts is None else reference.routed_mix_with_error
+    x_hat, error = mix(x, *routing, *weights, decoder_activation="relu" if inputs.relu else "identity")
+    outputs, upstream = [x_hat], [inputs.grad_x_hat.to(dtype)]
+    if inputs.grad_error is None:
+        error = error[:0]
+    else:
+        outputs.append(error)
+        upstream.append(inputs.grad_error.to(wide))
+    grads = torch.autograd.grad(outputs, (x, alpha, *weights), upstream)
+    return dict(zip(RESULTS, (x_hat.detach(), error.detach(), *grads), strict=True))
+
+
+def overlap_step(alpha: Tensor, grad: Tensor) -> dict[str, Tensor]:
+    return {"overlap": kernels.overlap_forward(alpha), "grad_alpha": kernels.overlap_backward(grad, alpha)}
+
+
+def reference_overlap_step(alpha: Tensor, grad: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    alpha = alpha.detach().to(dtype).requires_grad_()
+    total = reference.overlap(alpha) * len(alpha)
+    return {"overlap": total.detach(), "grad_alpha": torch.autograd.grad(total, alpha, grad.to(dtype))[0]}
+
+
+def relative_error(value: Tensor, truth: Tensor) -> float:
+    return float((value.double() - truth).norm() / truth.double().norm().clamp(min=1e-300))
+
+
+def _judge(
+    ours: dict[str, Tensor],
+    plain: dict[str, Tensor],
+    truth: dict[str, Tensor],
+    dtype: torch.dtype,
+    longest_sum: int,
+) -> dict[str, float]:
+    """Assert that each error is at most twice plain PyTorch's, and return the errors.
+
+    Where PyTorch happens to be exact, its error counts as one rounding to `dtype` after a float32 sum.
+    """
+    floor = (torch.finfo(dtype).eps + math.sqrt(longest_sum) * torch.finfo(torch.float32).eps) / 2
+    errors = {name: relative_error(value, truth[name]) for name, value in ours.items()}
+    for name, error in errors.items():
+        limit = 2 * max(relative_error(plain[name], truth[name]), floor)
+        assert error <= limit, f"{name}: relative error {error:.3g} is over {limit:.3g}"
+    return errors
+
+
+def check_mix(inputs: Inputs, ours: dict[str, Tensor] | None = None) -> dict[str, float]:
+    dtype = inputs.x.dtype
+    plain, truth = reference_step(inputs, dtype), reference_step(inputs, torch.float64)
+    return _judge(ours or step(inputs), plain, truth, dtype, max(*inputs.x.shape, inputs.alpha.shape[1]))
+
+
+def check_overlap(alpha: Tensor, grad: Tensor) -> dict[str, float]:
+    ours = overlap_step(alpha, grad)
+    assert torch.equal(ours["overlap"], ours["overlap"].T), "the overlap is not symmetric"
+    plain, truth = (reference_overlap_step(alpha, grad, dtype) for dtype in (torch.float32, torch.float64))
+    return _judge(ours, plain, truth, torch.float32, max(alpha.shape))

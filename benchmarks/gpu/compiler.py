@@ -1,0 +1,191 @@
+"""Compile what the real launchers would launch, for GPUs that are not there, and read the machine code.
+
+A stand-in driver lets the launchers run on meta tensors. Use it in a process without TRITON_INTERPRET.
+"""
+
+import argparse
+import contextlib
+import re
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import get_cache_manager
+
+from benchmarks.gpu.cases import SHAPES, Case, make_inputs, overlap_step, step
+from fastatlas_kernels.triton.config import Tile
+
+# Each target, and the bytes of shared memory that one program may use on it.
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 166_912),
+    "sm_89": (GPUTarget("cuda", 89, 32), 101_376),
+    "sm_90": (GPUTarget("cuda", 90, 32), 232_448),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 65_536),
+}
+_PER_ELEMENT = ("forward", "decode", "backward_codes", "backward_decoder", "routed_weights")
+
+
+@dataclass(frozen=True)
+class Code:
+    registers: int
+    spilled: int  # bytes for each thread
+    matrix: str  # the tensor-core instruction, or ""
+    serialised: bool  # every wgmma is awaited before the next starts
+    loop: list[str]  # the instructions of the last innermost loop that does arithmetic; NVIDIA only
+
+
+@dataclass(frozen=True)
+class Launch:
+    grid: tuple[int, int, int]
+    tile: Tile | None
+    metadata: Any
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata.name).removesuffix("_kernel")
+
+    def artifact(self, suffix: str) -> Path:
+        return Path(get_cache_manager(self.metadata.hash).get_file(f"{self.metadata.name}.{suffix}"))
+
+    def code(self) -> Code:
+        if self.metadata.target.backend == "cuda":
+            return _read_cubin(self.artifact("cubin"))
+        text = self.artifact("amdgcn").read_text()
+        registers, spilled = (
+            _number(rf"\.{key}:\s+(\d+)", text) for key in ("vgpr_count", "private_segment_fixed_size")
+        )
+        return Code(registers, spilled, "MFMA" if "v_mfma" in text else "", False, [])
+
+    def per_element(self, code: Code) -> float | None:
+        """Instructions in the inner loop for each element of [N, m, D] that a thread covers."""
+        if self.name not in _PER_ELEMENT or self.tile is None or not code.loop:
+            return None
+        threads = 32 * self.tile.warps
+        return len(code.loop) * threads / (self.tile.rows * self.tile.cols * self.tile.charts)
+
+
+def _number(pattern: str, text: str) -> int:
+    return int(re.findall(pattern, text)[0])
+
+
+def _read_cubin(path: Path) -> Code:
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", str(path)]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    lines = {int(at, 16): line for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", text)}
+    jumps = ((re.match(r"BRA.* 0x([0-9a-f]+)", line), at) for at, line in lines.items())
+    loops = [(int(jump[1], 16), at) for jump, at in jumps if jump and int(jump[1], 16) < at]
+    bodies = {loop: [line for at, line in lines.items() if loop[0] <= at <= loop[1]] for loop in loops}
+    working = [loop for loop in loops if any(line.startswith(("FFMA", "FADD", "H")) for line in bodies[loop])]
+    inner = [a for a in working if not any(a != b and a[0] <= b[0] and b[1] <= a[1] for b in working)]
+    wgmma = [line for line in lines.values() if line.startswith("HGMMA")]
+    return Code(
+        registers=_number(r"REG:(\d+)", text),
+        spilled=_number(r"STACK:(\d+)", text),
+        matrix="HGMMA" if wgmma else "HMMA" if "HMMA" in text else "",
+        serialised=len(wgmma) > 1 and all("gsb0" in line for line in wgmma),
+        loop=bodies[inner[-1]] if inner else [],
+    )
+
+
+class _Driver:
+    """As much of a Triton driver as compiling and launching ask for. A launch is only noted."""
+
+    def __init__(self, arch: str) -> None:
+        self.arch = arch
+        self.utils = self
+        self.launches: list[Launch] = []
+
+    def get_current_device(self) -> int:
+        return 1000 + list(TARGETS).index(self.arch)  # Triton caches by device: stay clear of real ones
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return TARGETS[self.arch][0]
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {"max_shared_mem": TARGETS[self.arch][1]}
+
+    def load_binary(self, *binary: object) -> tuple[None, int, int, int, int]:
+        return None, 0, 0, 0, 1024  # no module to unload, a function, registers, spills, most threads
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        tile = next((value for value in source.constants.values() if isinstance(value, Tile)), None)
+        return lambda x, y, z, *arguments: self.launches.append(Launch((x, y, z), tile, metadata))
+
+
+_DRIVERS = {arch: _Driver(arch) for arch in TARGETS}
+
+
+@contextlib.contextmanager
+def pretend(arch: str) -> Iterator[list[Launch]]:
+    """Collect the launches made inside. One that needs too much shared memory raises, as on the GPU."""
+    driver = _DRIVERS[arch]
+    driver.launches = []
+    triton.runtime.driver.set_active(driver)
+    try:
+        yield driver.launches
+    finally:
+        triton.runtime.driver.set_active(None)
+
+
+def compile_step(arch: str, case: Case) -> list[Launch]:
+    with pretend(arch) as launches:
+        step(make_inputs(case, "meta"))
+    return launches
+
+
+def compile_overlap(arch: str, n_rows: int, n_charts: int) -> list[Launch]:
+    with pretend(arch) as launches:
+        overlap_step(
+            torch.empty(n_rows, n_charts, device="meta"), torch.empty(n_charts, n_charts, device="meta")
+        )
+    return launches
+
+
+def _row(launch: Launch) -> str:
+    code = launch.code()
+    per_element = launch.per_element(code)
+    cells = (
+        launch.name,
+        code.registers,
+        code.spilled,
+        launch.metadata.shared,
+        code.matrix,
+        f"{per_element:.1f}" if per_element else "",
+    )
+    return " | ".join(map(str, cells))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description="Print what the compiler makes of each kernel. Needs no GPU."
+    )
+    parser.add_argument("--arch", nargs="+", choices=list(TARGETS), default=list(TARGETS))
+    parser.add_argument("--shape", nargs="+", choices=[*SHAPES, "overlap"], default=[*SHAPES, "overlap"])
+    arguments = parser.parse_args()
+    print(f"Triton {triton.__version__}\n")
+    print(
+        "| Target | Shape | Kernel | Registers | Spilled bytes | Shared bytes | Tensor cores | Per element |"
+    )
+    print("|---|---|---|---|---|---|---|---|")
+    for arch in arguments.arch:
+        for shape in arguments.shape:
+            if shape == "overlap":
+                steps = {shape: compile_overlap(arch, 16384, 128)}
+            else:
+                cases = {shape: SHAPES[shape], f"{shape} + error": replace(SHAPES[shape], with_error=True)}
+                steps = {label: compile_step(arch, case) for label, case in cases.items()}
+            for label, launches in steps.items():
+                for launch in {launch.metadata.hash: launch for launch in launches}.values():
+                    print(f"| {arch} | {label} | {_row(launch)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

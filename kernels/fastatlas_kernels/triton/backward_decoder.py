@@ -1,0 +1,154 @@
+"""Backward's sums over rows: the gradients of the dense decoders.
+
+A program takes a tile of columns, T.charts charts and a slice of the rows. Its tiles are transposed,
+[cols, rows], so that dz goes from one dot to the next in registers. Slices are added in a fixed order.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastatlas_kernels.interface import Weights
+from fastatlas_kernels.triton.blocks import (
+    load_codes,
+    load_decoder,
+    load_tile,
+    only_if,
+    preactivation_grad,
+    put,
+    span,
+    store_codes,
+    zeros,
+)
+from fastatlas_kernels.triton.config import Problem, cdiv, slice_rows, tile_for
+
+
+@triton.jit
+def load_transposed(
+    matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, cols: tl.tensor, inside: tl.tensor, P: tl.constexpr
+) -> tl.tensor:
+    return tl.load(matrix + rows[None, :] * P.dim + cols[:, None], live[None, :] & inside[:, None], 0.0)
+
+
+@triton.jit
+def add_decoder_grads(
+    weight_sum: tl.tensor,  # [cols, padded d]
+    bias_sum: tl.tensor,  # [cols, 16] with T.bias_by_dot, every column the same; else [cols, 1]
+    decoder: tl.tensor,  # [cols, padded d]
+    bias: tl.tensor,  # [cols]
+    code: tl.tensor,  # [rows, padded d]
+    weight: tl.tensor,  # [rows] of alpha
+    g: tl.tensor,  # [cols, rows]
+    x: tl.tensor,  # [cols, rows]
+    g_error: tl.tensor,  # [1, rows]
+    P: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tuple:
+    z = tl.dot(decoder, tl.trans(code), input_precision=P.precision) + bias[:, None]
+    dz = preactivation_grad(z, weight[None, :] * g, x, weight[None, :] * g_error, P)
+    rounded = dz.to(code.dtype)
+    weight_sum = tl.dot(rounded, code, weight_sum, input_precision=P.precision)
+    if T.bias_by_dot:
+        bias_sum = tl.dot(
+            rounded, tl.full((T.rows, 16), 1.0, code.dtype), bias_sum, input_precision=P.precision
+        )
+    else:
+        bias_sum += tl.sum(dz, 1, keep_dims=True)
+    return weight_sum, bias_sum
+
+
+@triton.jit
+def store_decoder_grads(
+    grad_weight: tl.tensor,
+    grad_bias: tl.tensor,
+    slot: tl.tensor,
+    cols: tl.tensor,
+    inside: tl.tensor,
+    weight_sum: tl.tensor,
+    bias_sum: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    places = slot.to(tl.int64) * P.dim + cols
+    store_codes(grad_weight, places, inside, weight_sum, P)
+    copies = tl.arange(0, bias_sum.shape[1])[None, :]
+    tl.store(grad_bias + places[:, None] + copies, bias_sum, inside[:, None] & (copies == 0))
+
+
+@triton.jit(do_not_specialize=["n_rows", "length"])
+def backward_decoder_kernel(
+    grad_x_hat: tl.tensor,  # [N, D]
+    grad_error: tl.tensor,  # [N], or None
+    x: tl.tensor,  # [N, D]
+    alpha: tl.tensor,  # [N, m]
+    codes: tl.tensor,  # [N, m, d]
+    dec_weight: tl.tensor,  # [m, D, d]
+    dec_bias: tl.tensor,  # [m, D]
+    grad_weight: tl.tensor,  # out: [slices, m, D, d]
+    grad_bias: tl.tensor,  # out: [slices, m, D]
+    n_rows: tl.tensor,
+    length: tl.tensor,  # rows in a slice
+    P: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    CHARTS: tl.constexpr = T.charts
+    first_chart = tl.program_id(0) * T.charts
+    cols, inside = span(tl.program_id(1) * T.cols, T.cols, P.dim)
+    begin = tl.program_id(2).to(tl.int64) * length
+    count = tl.minimum(n_rows - begin, length).to(tl.int32)
+
+    decoders, biases = (), ()
+    for i in tl.static_range(CHARTS):
+        chart = tl.minimum(first_chart + i, P.n_charts - 1)
+        decoders += (load_decoder(dec_weight, chart, cols, inside, P),)
+        biases += (tl.load(dec_bias + chart * P.dim + cols, inside, 0.0).to(tl.float32),)
+    weight_sums = zeros(T.charts, (T.cols, P.padded_chart_dim))
+    bias_sums = zeros(T.charts, (T.cols, 16 if T.bias_by_dot else 1))
+
+    # Offsets inside a tile fit 32 bits, which saves registers; only the tile's origin needs 64.
+    rows = tl.arange(0, T.rows)
+    tl.assume(count > 0)  # a loop that might not run makes ptxas serialise its wgmma instructions
+    for done in range(0, count, T.rows):
+        origin = begin + done
+        live = rows < count - done
+        g = load_transposed(grad_x_hat + origin * P.dim, rows, live, cols, inside, P).to(tl.float32)
+        x_tile, g_error = 0.0, 0.0
+        if P.with_error:
+            x_tile = load_transposed(x + origin * P.dim, rows, live, cols, inside, P).to(tl.float32)
+            g_error = tl.load(grad_error + origin + rows, live, 0.0)[None, :]
+        for i in tl.static_range(CHARTS):
+            pair = origin * P.n_charts + tl.minimum(first_chart + i, P.n_charts - 1)
+            code = load_codes(codes + pair * P.chart_dim, rows * P.n_charts, live, P)
+            weight = tl.load(alpha + pair + rows * P.n_charts, live, 0.0)
+            weight_sum, bias_sum = add_decoder_grads(
+                weight_sums[i], bias_sums[i], decoders[i], biases[i], code, weight, g, x_tile, g_error, P, T
+            )
+            weight_sums = put(weight_sums, i, weight_sum)
+            bias_sums = put(bias_sums, i, bias_sum)
+
+    for i in tl.static_range(CHARTS):
+        slot = tl.program_id(2) * P.n_charts + first_chart + i
+        wanted = only_if(first_chart + i < P.n_charts, inside)
+        store_decoder_grads(grad_weight, grad_bias, slot, cols, wanted, weight_sums[i], bias_sums[i], P)
+
+
+def backward_decoder(
+    grad_x_hat: Tensor,
+    grad_error: Tensor | None,
+    x: Tensor,
+    alpha: Tensor,
+    codes: Tensor,
+    weights: Weights,
+    problem: Problem,
+) -> tuple[Tensor, Tensor]:
+    """The float32 gradients of dec_weight and dec_bias, with a leading axis of slices."""
+    n_rows, tile = x.shape[0], tile_for("backward_decoder", problem)
+    groups, blocks = cdiv(problem.n_charts, tile.charts), cdiv(problem.dim, tile.cols)
+    length = slice_rows(n_rows, groups * blocks, tile, tile.rows)
+    n_slices = cdiv(n_rows, length)
+    grad_weight = alpha.new_empty(n_slices, *weights.dec_weight.shape)
+    grad_bias = alpha.new_empty(n_slices, *weights.dec_bias.shape)
+    backward_decoder_kernel[groups, blocks, n_slices](
+        grad_x_hat, grad_error, x, alpha, codes, weights.dec_weight, weights.dec_bias,
+        grad_weight, grad_bias, n_rows, length, problem, tile, **tile.options,
+    )  # fmt: skip
+    return grad_weight, grad_bias

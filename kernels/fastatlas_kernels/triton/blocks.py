@@ -1,0 +1,160 @@
+"""Device functions that the dense and the routed kernels share.
+
+A *pair* is one row in one chart, numbered by its place in alpha: `row * P.width + column`. Rows and pairs
+are int64 vectors, and `live` marks the ones that exist. What is not live is read as zero.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def relu(value: tl.tensor) -> tl.tensor:
+    return tl.maximum(value, 0.0, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def relu_backward(grad: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """A NaN value lets the gradient through, as in PyTorch."""
+    return tl.where(value <= 0, 0.0, grad)
+
+
+@triton.jit
+def activate(z: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return relu(z) if P.relu else z
+
+
+@triton.jit
+def span(first: tl.tensor, SIZE: tl.constexpr, LIMIT: tl.constexpr) -> tl.tuple:
+    """SIZE indices and which lie below LIMIT. The mask compiles to nothing when SIZE divides LIMIT."""
+    indices = first + tl.arange(0, SIZE)
+    return indices, (tl.full((SIZE,), 1, tl.int1) if LIMIT % SIZE == 0 else indices < LIMIT)
+
+
+@triton.jit
+def row_span(tile: tl.tensor, n_rows: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    rows = tile.to(tl.int64) * SIZE + tl.arange(0, SIZE)
+    return rows, rows < n_rows
+
+
+@triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`condition & mask` for a scalar condition, which the interpreter would broadcast as an integer."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
+def load_tile(
+    matrix: tl.tensor,
+    STRIDE: tl.constexpr,
+    rows: tl.tensor,
+    live: tl.tensor,
+    cols: tl.tensor,
+    inside: tl.tensor,
+) -> tl.tensor:
+    mask = live[:, None] & inside[None, :]
+    return tl.load(matrix + rows[:, None] * STRIDE + cols[None, :], mask, 0.0)
+
+
+@triton.jit
+def store_tile(
+    matrix: tl.tensor,
+    STRIDE: tl.constexpr,
+    rows: tl.tensor,
+    live: tl.tensor,
+    cols: tl.tensor,
+    inside: tl.tensor,
+    value: tl.tensor,
+) -> None:
+    tl.store(matrix + rows[:, None] * STRIDE + cols[None, :], value, live[:, None] & inside[None, :])
+
+
+@triton.jit
+def load_codes(codes: tl.tensor, rows: tl.tensor, live: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Rows of a [..., d] array, padded with zeros to a width that a dot takes."""
+    axes, inside = span(0, P.padded_chart_dim, P.chart_dim)
+    return load_tile(codes, P.chart_dim, rows, live, axes, inside)
+
+
+@triton.jit
+def store_codes(
+    codes: tl.tensor, rows: tl.tensor, live: tl.tensor, value: tl.tensor, P: tl.constexpr
+) -> None:
+    axes, inside = span(0, P.padded_chart_dim, P.chart_dim)
+    store_tile(codes, P.chart_dim, rows, live, axes, inside, value)
+
+
+@triton.jit
+def load_decoder(
+    dec_weight: tl.tensor, chart: tl.tensor, cols: tl.tensor, inside: tl.tensor, P: tl.constexpr
+) -> tl.tensor:
+    """[cols, padded d] of one chart's decoder."""
+    return load_codes(dec_weight + tl.cast(chart, tl.int64) * (P.dim * P.chart_dim), cols, inside, P)
+
+
+@triton.jit
+def preactivation(
+    code: tl.tensor,  # [rows, padded d]
+    decoder: tl.tensor,  # [cols, padded d]
+    bias: tl.tensor,  # the chart's [D]
+    cols: tl.tensor,
+    inside: tl.tensor,
+    P: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """z = Wd xi + bd, [rows, cols] in float32."""
+    z = tl.dot(code, tl.trans(decoder), input_precision=P.precision)
+    if T.bias_by_dot:
+        # At small d the tensor cores wait for the elementwise work, so they add the bias: ones @ [bd; 0].
+        axes = tl.arange(0, 16)
+        padded = load_tile(bias, 0, axes, axes == 0, cols, inside)
+        z = tl.dot(tl.full((T.rows, 16), 1.0, code.dtype), padded, z, input_precision=P.precision)
+    else:
+        z += tl.load(bias + cols, inside, 0.0).to(tl.float32)[None, :]
+    return z
+
+
+@triton.jit
+def preactivation_grad(
+    z: tl.tensor, g: tl.tensor, x: tl.tensor, g_error: tl.tensor, P: tl.constexpr
+) -> tl.tensor:
+    """The gradient of z, given those of x_hat and the error times alpha. Where it is not zero, y is z."""
+    if P.with_error:
+        g += (2 * g_error) * (z - x)
+    return relu_backward(g, z) if P.relu else g
+
+
+@triton.jit
+def store_mixture(
+    x_hat: tl.tensor,
+    residual: tl.tensor,  # or None
+    rows: tl.tensor,
+    live: tl.tensor,
+    cols: tl.tensor,
+    inside: tl.tensor,
+    mixture: tl.tensor,
+    mass: tl.tensor,  # each row's sum of alpha
+    x: tl.tensor,
+    P: tl.constexpr,
+) -> None:
+    store_tile(x_hat, P.dim, rows, live, cols, inside, mixture)
+    if residual is not None:
+        store_tile(residual, P.dim, rows, live, cols, inside, mixture - mass[:, None] * x)
+
+
+@triton.jit
+def zeros(COUNT: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
+    """A tuple of accumulators. Unlike one more tensor axis, a tuple unrolls into registers."""
+    tensors = ()
+    for _ in tl.static_range(COUNT):
+        tensors += (tl.full(SHAPE, 0.0, tl.float32),)
+    return tensors
+
+
+@triton.jit
+def put(tensors: tl.tuple, INDEX: tl.constexpr, value: tl.tensor) -> tl.tuple:
+    """The tuple with one item replaced."""
+    changed = ()
+    for index in tl.static_range(len(tensors)):
+        changed += (value if index == INDEX else tensors[index],)
+    return changed

@@ -1,0 +1,146 @@
+"""What a kernel is compiled for: a `Problem` (`P` in the kernels) and a `Tile` (`T`).
+
+Neither holds the number of rows, so a new N compiles nothing. Tiles come from `tiles.json`, which has a
+default table and each architecture's exceptions. A key is a kernel's name and then, optionally, "half" or
+"float", the class of d, and "error"; the longest key that matches wins.
+"""
+
+import contextlib
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+import triton
+from torch import Tensor
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+TABLE_PATH = Path(__file__).with_name("tiles.json")
+MIN_DOT = 16  # the shortest side that tl.dot takes
+
+
+@dataclass(frozen=True)
+class Problem:
+    dim: int  # D
+    n_charts: int  # m
+    chart_dim: int  # d
+    width: int  # alpha's columns: m, or k when routed
+    routed: bool
+    relu: bool
+    with_error: bool
+    half: bool  # float16 or bfloat16
+    precision: str  # of float32 dots
+
+    @property
+    def padded_chart_dim(self) -> int:
+        return dot_side(self.chart_dim)
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int = 1
+    cols: int = 1  # columns of D; in the overlap kernels, charts
+    units: int = 1  # encoder outputs
+    depth: int = 1  # what one step of the reduction covers
+    charts: int = 1  # charts that share one load of the rows
+    warps: int = 4
+    stages: int = 3
+    bias_by_dot: bool = False
+    programs: int = 1  # the grid that fills the GPU: work is split further only to reach it
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
+
+def cdiv(total: int, step: int) -> int:
+    return -(-total // step)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def dot_side(size: int) -> int:
+    return max(MIN_DOT, power_of_two(size))
+
+
+def slice_rows(n_rows: int, programs_per_slice: int, tile: Tile, step: int) -> int:
+    """How many rows, a multiple of `step`, one program sums.
+
+    Rows are sliced only until the grid is full, so the slices' partial sums take bounded memory for any N.
+    """
+    n_slices = max(1, tile.programs // programs_per_slice)
+    return cdiv(n_rows, n_slices * step) * step
+
+
+def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device's current stream, wherever the tensors are."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+
+
+@functools.cache
+def _architecture(device: int) -> str:
+    target = triton.runtime.driver.active.get_current_target()
+    return f"sm_{target.arch}" if target.backend == "cuda" else str(target.arch)
+
+
+def architecture() -> str:
+    return "default" if INTERPRETED else _architecture(triton.runtime.driver.active.get_current_device())
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    """TF32 only where torch's own float32 matmul would use it."""
+    if dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision != "tf32":
+        return "ieee"
+    return "tf32" if architecture().startswith(("sm_", "gfx942")) else "ieee"
+
+
+@functools.cache
+def table(arch: str) -> dict[str, Tile]:
+    """The default tiles fit sm_89's shared memory. Every AMD card takes gfx942's, which fit 64 KiB."""
+    tables = json.loads(TABLE_PATH.read_text(encoding="utf-8"))
+    entries = tables["default"] | tables.get("gfx942" if arch.startswith("gfx") else arch, {})
+    return {key: Tile(**fields) for key, fields in entries.items()}
+
+
+def full_key(kernel: str, problem: Problem) -> str:
+    size = next(size for size in (16, 64, 128) if problem.chart_dim <= size)
+    return f"{kernel} {'half' if problem.half else 'float'} d{size}" + " error" * problem.with_error
+
+
+@functools.lru_cache(maxsize=4096)
+def _fitted(arch: str, kernel: str, problem: Problem) -> Tile:
+    key = full_key(kernel, problem)
+    while key not in table(arch):
+        key = key[: key.rindex(" ")]
+    tile = table(arch)[key]
+    return replace(
+        tile,
+        cols=min(tile.cols, dot_side(problem.dim)),
+        depth=min(tile.depth, dot_side(problem.dim)),
+        units=min(tile.units, dot_side(problem.n_charts * problem.chart_dim)),
+        charts=min(tile.charts, power_of_two(problem.n_charts)),
+    )
+
+
+def tile_for(kernel: str, problem: Problem) -> Tile:
+    """The current device's tile, cut down to the problem."""
+    return _fitted(architecture(), kernel, problem)
+
+
+@contextlib.contextmanager
+def using_tiles(entries: Mapping[str, Tile]) -> Iterator[None]:
+    """Lay entries over the current device's table, as a sweep or a test does."""
+    tiles = table(architecture())
+    before = dict(tiles)
+    tiles.update(entries)
+    _fitted.cache_clear()
+    try:
+        yield
+    finally:
+        tiles.clear()
+        tiles.update(before)
+        _fitted.cache_clear()

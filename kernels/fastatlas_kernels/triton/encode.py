@@ -1,0 +1,97 @@
+"""codes = relu(x We^T + be), for the split and the routed forward.
+
+Dense, this is one [N, D] by [D, m d] product. Routed, a program gathers a run's rows for one chart.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastatlas_kernels.interface import Weights
+from fastatlas_kernels.triton.blocks import load_tile, relu, row_span, span, store_codes, store_tile
+from fastatlas_kernels.triton.config import Problem, Tile, cdiv
+from fastatlas_kernels.triton.routing import count_runs, find_run, load_pairs
+
+
+@triton.jit
+def _encoded(
+    x: tl.tensor,
+    enc_weight: tl.tensor,
+    enc_bias: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    units: tl.tensor,  # int64 rows of enc_weight as [m d, D]
+    wanted: tl.tensor,
+    P: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros((T.rows, units.shape[0]), tl.float32)
+    for first in range(0, P.dim, T.depth):
+        cols, inside = span(first, T.depth, P.dim)
+        x_tile = load_tile(x, P.dim, rows, live, cols, inside)
+        encoder = load_tile(enc_weight, P.dim, units, wanted, cols, inside)
+        total = tl.dot(x_tile, tl.trans(encoder), total, input_precision=P.precision)
+    return relu(total + tl.load(enc_bias + units, wanted, 0.0).to(tl.float32)[None, :])
+
+
+@triton.jit
+def encode_units(
+    x: tl.tensor,
+    enc_weight: tl.tensor,
+    enc_bias: tl.tensor,
+    codes: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    P: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    """Write T.units of the rows' m d dense codes."""
+    units, wanted = span(first, T.units, P.n_charts * P.chart_dim)
+    code = _encoded(x, enc_weight, enc_bias, rows, live, units.to(tl.int64), wanted, P, T)
+    store_tile(codes, P.n_charts * P.chart_dim, rows, live, units, wanted, code)
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def encode_kernel(
+    x: tl.tensor,  # [N, D]
+    enc_weight: tl.tensor,  # [m, d, D]
+    enc_bias: tl.tensor,  # [m, d]
+    charts: tl.tensor,  # [N, k], or None
+    plan: tl.tensor,  # or None
+    codes: tl.tensor,  # out: [N, width, d]
+    n_rows: tl.tensor,
+    P: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    if P.routed:
+        chart, _, stop, begin = find_run(plan, charts, tl.program_id(0), T.rows, P)
+        if begin < stop:
+            pairs, rows, live = load_pairs(plan, begin, stop, P, T)
+            units, wanted = span(0, P.padded_chart_dim, P.chart_dim)
+            code = _encoded(x, enc_weight, enc_bias, rows, live, chart * P.chart_dim + units, wanted, P, T)
+            store_codes(codes, pairs, live, code, P)
+    else:
+        # Neighbouring programs share their rows, which then come from L2.
+        blocks = tl.cdiv(P.n_charts * P.chart_dim, T.units)
+        rows, live = row_span(tl.program_id(0) // blocks, n_rows, T.rows)
+        encode_units(x, enc_weight, enc_bias, codes, rows, live, tl.program_id(0) % blocks * T.units, P, T)
+
+
+def encode(
+    x: Tensor,
+    charts: Tensor | None,
+    plan: Tensor | None,
+    weights: Weights,
+    codes: Tensor,
+    problem: Problem,
+    tile: Tile,
+) -> None:
+    n_rows = x.shape[0]
+    if problem.routed:
+        programs = count_runs(n_rows, tile.rows, problem)
+    else:
+        programs = cdiv(n_rows, tile.rows) * cdiv(problem.n_charts * problem.chart_dim, tile.units)
+    encode_kernel[(programs,)](
+        x, weights.enc_weight, weights.enc_bias, charts, plan, codes, n_rows, problem, tile, **tile.options
+    )

@@ -1,0 +1,55 @@
+"""Grouping pairs by chart, on the device, into shapes that do not depend on the data.
+
+The plan holds where each chart's pairs start (m + 1 entries) and then the pairs, stably sorted by chart.
+A chart's pairs are cut into *runs* of a fixed length. Run c < m is chart c's first. Any later run follows
+a full one, so at most one starts in each window of that length of the sorted list: run m + w is window w's.
+That makes m + ceil(N k / length) programs however the pairs fall, with no prefix sum and no host read.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastatlas_kernels.triton.config import Problem, cdiv
+
+
+def fill_plan(plan: Tensor, charts: Tensor, n_charts: int) -> None:
+    # Indices out of range sort before the first chart or after the last, where no run reaches them.
+    # 16-bit keys take a quarter of the radix sort's passes.
+    keys = charts.view(-1).clamp(-1, n_charts).to(torch.int16)
+    ordered = torch.empty_like(keys)
+    torch.sort(keys, stable=True, out=(ordered, plan[n_charts + 1 :]))
+    every_chart = torch.arange(n_charts + 1, dtype=torch.int16, device=charts.device)
+    torch.searchsorted(ordered, every_chart, out=plan[: n_charts + 1])
+
+
+def count_runs(n_rows: int, length: int, problem: Problem) -> int:
+    return problem.n_charts + cdiv(n_rows * problem.width, length)
+
+
+@triton.jit
+def find_run(
+    plan: tl.tensor, charts: tl.tensor, run: tl.tensor, length: tl.tensor, P: tl.constexpr
+) -> tl.tuple:
+    """A valid chart, where its pairs start and stop, and where the run begins: at or past `stop` if empty."""
+    later = run >= P.n_charts
+    window = (run.to(tl.int64) - P.n_charts) * length
+    pair = tl.load(plan + (P.n_charts + 1) + window, later, 0)
+    chart = tl.where(later, tl.load(charts + pair), run)
+    chart = tl.minimum(tl.maximum(chart, 0), P.n_charts - 1)
+    start = tl.load(plan + chart)
+    stop = tl.load(plan + chart + 1)
+    following = tl.where(window > start, start + (window - start + length - 1) // length * length, stop)
+    return chart, start, stop, tl.where(later, following, start)
+
+
+@triton.jit
+def load_pairs(
+    plan: tl.tensor, begin: tl.tensor, stop: tl.tensor, P: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
+    """One tile of the sorted list: its pairs, their rows, and which are live."""
+    places = begin + tl.arange(0, T.rows)
+    live = places < stop
+    pairs = tl.load(plan + (P.n_charts + 1) + places, live, 0)
+    return pairs, pairs // P.width, live

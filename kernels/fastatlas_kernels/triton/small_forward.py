@@ -1,0 +1,120 @@
+"""The dense forward for tiny D and d, where a dot would be nearly all padding.
+
+A tile is [rows, charts], and the loops over D and d unroll into registers. No codes are stored.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastatlas_kernels.interface import Weights
+from fastatlas_kernels.triton.blocks import activate, put, relu, row_span, span, zeros
+from fastatlas_kernels.triton.config import Problem, cdiv, tile_for
+
+
+def is_small(dim: int, chart_dim: int) -> bool:
+    """Past this size, a chart's weights and their gradients no longer fit one thread's registers."""
+    return dim <= 8 and chart_dim <= 4 and dim * chart_dim <= 16
+
+
+@triton.jit
+def load_fields(records: tl.tensor, indices: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The columns of a [..., COUNT] array at `indices`, as a tuple of float32 tensors."""
+    fields = ()
+    for field in tl.static_range(COUNT):
+        fields += (tl.load(records + indices * COUNT + field, live, 0.0).to(tl.float32),)
+    return fields
+
+
+@triton.jit
+def affine(matrix: tl.tuple, bias: tl.tuple, vector: tl.tuple) -> tl.tuple:
+    """matrix @ vector + bias, on tuples; the matrix is flat and row-major."""
+    outputs = ()
+    for i in tl.static_range(len(bias)):
+        total = bias[i]
+        for j in tl.static_range(len(vector)):
+            total += matrix[i * len(vector) + j] * vector[j]
+        outputs += (total,)
+    return outputs
+
+
+@triton.jit
+def load_charts(
+    enc_weight: tl.tensor,
+    enc_bias: tl.tensor,
+    dec_weight: tl.tensor,
+    dec_bias: tl.tensor,
+    charts: tl.tensor,
+    exists: tl.tensor,
+    P: tl.constexpr,
+) -> tl.tuple:
+    return (
+        load_fields(enc_weight, charts[None, :], exists[None, :], P.chart_dim * P.dim),
+        load_fields(enc_bias, charts[None, :], exists[None, :], P.chart_dim),
+        load_fields(dec_weight, charts[None, :], exists[None, :], P.dim * P.chart_dim),
+        load_fields(dec_bias, charts[None, :], exists[None, :], P.dim),
+    )
+
+
+@triton.jit
+def run_charts(weights: tl.tuple, point: tl.tuple, P: tl.constexpr) -> tl.tuple:
+    """The d codes and the D outputs, each [rows, charts]."""
+    code = [relu(value) for value in affine(weights[0], weights[1], point)]
+    return code, [activate(z, P) for z in affine(weights[2], weights[3], code)]
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def small_forward_kernel(
+    x: tl.tensor,  # [N, D]
+    alpha: tl.tensor,  # [N, m]
+    enc_weight: tl.tensor,  # [m, d, D]
+    enc_bias: tl.tensor,  # [m, d]
+    dec_weight: tl.tensor,  # [m, D, d]
+    dec_bias: tl.tensor,  # [m, D]
+    x_hat: tl.tensor,  # out: [N, D]
+    residual: tl.tensor,  # out: [N, D], or None
+    error: tl.tensor,  # out: [N]
+    n_rows: tl.tensor,
+    P: tl.constexpr,
+    T: tl.constexpr,
+) -> None:
+    rows, live = row_span(tl.program_id(0), n_rows, T.rows)
+    point = load_fields(x, rows[:, None], live[:, None], P.dim)
+    mixtures = zeros(P.dim, (T.rows, T.charts))
+    residuals = zeros(P.dim, (T.rows, T.charts))
+    errors = tl.zeros((T.rows, T.charts), tl.float32)
+    for first in range(0, P.n_charts, T.charts):
+        charts, exists = span(first, T.charts, P.n_charts)
+        weight = tl.load(
+            alpha + rows[:, None] * P.n_charts + charts[None, :], live[:, None] & exists[None, :], 0.0
+        )
+        y = run_charts(load_charts(enc_weight, enc_bias, dec_weight, dec_bias, charts, exists, P), point, P)[
+            1
+        ]
+        for col in tl.static_range(len(point)):
+            mixtures = put(mixtures, col, mixtures[col] + weight * y[col])
+            if P.with_error:
+                gap = y[col] - point[col]
+                residuals = put(residuals, col, residuals[col] + weight * gap)
+                errors += weight * gap * gap
+    for col in tl.static_range(len(point)):
+        tl.store(x_hat + rows * P.dim + col, tl.sum(mixtures[col], 1), live)
+        if residual is not None:
+            tl.store(residual + rows * P.dim + col, tl.sum(residuals[col], 1), live)
+    if P.with_error:
+        tl.store(error + rows, tl.sum(errors, 1), live)
+
+
+def small_forward(
+    x: Tensor,
+    alpha: Tensor,
+    weights: Weights,
+    x_hat: Tensor,
+    residual: Tensor | None,
+    error: Tensor,
+    problem: Problem,
+) -> None:
+    n_rows, tile = x.shape[0], tile_for("small_forward", problem)
+    small_forward_kernel[(cdiv(n_rows, tile.rows),)](
+        x, alpha, *weights, x_hat, residual, error, n_rows, problem, tile, **tile.options
+    )
