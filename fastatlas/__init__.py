@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from fastatlas import ops, reference
 from fastatlas.layer import AtlasAutoencoder, AtlasLoss, AtlasOutput, OverlapTracker, atlas_loss
+from fastatlas.models import LossRecord, ParityReport, attach, check_parity, collect, record_losses
 
 if TYPE_CHECKING:
     from fastatlas.fitting import FitResult, fit
     from fastatlas.topology.nerve import Nerve
     from fastatlas.topology.reading import Topology, read_topology
+    from fastatlas.topology.soft import soft_betti
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,14 +19,21 @@ __all__ = [
     "AtlasLoss",
     "AtlasOutput",
     "FitResult",
+    "LossRecord",
     "Nerve",
     "OverlapTracker",
+    "ParityReport",
     "Topology",
     "atlas_loss",
+    "attach",
+    "check_parity",
+    "collect",
     "fit",
     "ops",
     "read_topology",
+    "record_losses",
     "reference",
+    "soft_betti",
 ]
 
 # These need more than torch, so they load on first use.
@@ -34,6 +43,7 @@ _LAZY = {
     "Nerve": "fastatlas.topology.nerve",
     "Topology": "fastatlas.topology.reading",
     "read_topology": "fastatlas.topology.reading",
+    "soft_betti": "fastatlas.topology.soft",
 }
 
 

@@ -1,19 +1,23 @@
 """The atlas autoencoder."""
 
-from typing import Literal, overload
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, overload
 
 import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._precision import at_least_float32, autocast_dtype, without_autocast
-from fastatlas.layer import placement
-from fastatlas.layer.gates import DistanceGate, LinearGate, gate_logits
-from fastatlas.layer.loss import AtlasOutput
+from fastatlas._precision import autocast_dtype, without_autocast
+from fastatlas.layer import checkpoint, origins, placement
+from fastatlas.layer.gates import BUILT_IN, DistanceGate, LinearGate, gate_logits, reset_affine
+from fastatlas.layer.loss import AtlasOutput, Recording
+from fastatlas.layer.modes import is_sharded, transforming
 from fastatlas.layer.state import FullPrecisionBuffers
 from fastatlas.layer.tracker import OverlapTracker
-from fastatlas.ops.backends import BACKENDS
 from fastatlas.ops._mix import mix
+from fastatlas.ops.backends import BACKENDS
 from fastatlas_kernels.interface import Weights
 
 # How far, in standard deviations, the frame's origin lies below the sample's least value in each column.
@@ -69,7 +73,11 @@ class AtlasAutoencoder(FullPrecisionBuffers):
                 raise ValueError(f"top_k must be at most n_charts = {n_charts}, got {top_k}")
         _checks.one_of("decoder_activation", decoder_activation, _checks.ACTIVATIONS)
         _checks.one_of("backend", backend, BACKENDS)
-        self.dim, self.n_charts, self.chart_dim, self.top_k = dim, n_charts, chart_dim, top_k
+        if dtype is not None and not dtype.is_floating_point:
+            raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
+        self.dim, self.n_charts, self.chart_dim = int(dim), int(n_charts), int(chart_dim)
+        self.top_k = None if top_k is None else int(top_k)
+        self._recording: Recording | None = None
         self.decoder_activation, self.backend = decoder_activation, backend
 
         def parameter(*shape: int) -> nn.Parameter:
@@ -89,10 +97,8 @@ class AtlasAutoencoder(FullPrecisionBuffers):
         for name, shape in buffers.items():
             self.register_full_precision(name, shape, self.enc_weight)
         if not isinstance(gate, nn.Module):
-            _checks.one_of("gate", gate, ("distance", "linear"))
-            gate = (DistanceGate if gate == "distance" else LinearGate)(
-                dim, n_charts, device=device, dtype=dtype
-            )
+            _checks.one_of("gate", gate, tuple(BUILT_IN))
+            gate = BUILT_IN[gate](dim, n_charts, device=device, dtype=dtype)
         self.gate = gate
         self.overlap = (
             OverlapTracker(n_charts, momentum=overlap_momentum, backend=backend, device=device)
@@ -102,10 +108,8 @@ class AtlasAutoencoder(FullPrecisionBuffers):
         self._reset_charts()
 
     def _reset_charts(self) -> None:
-        for weight, bias in ((self.enc_weight, self.enc_bias), (self.dec_weight, self.dec_bias)):
-            bound = weight.shape[-1] ** -0.5  # as in nn.Linear
-            nn.init.uniform_(weight, -bound, bound)
-            nn.init.uniform_(bias, -bound, bound)
+        reset_affine(self.enc_weight, self.enc_bias)
+        reset_affine(self.dec_weight, self.dec_bias)
         for origin in (self.shift, self.centre, self.row_origin, self.code_origin):
             origin.zero_()
         self.scale.fill_(1)
@@ -123,34 +127,43 @@ class AtlasAutoencoder(FullPrecisionBuffers):
         shown = ("dim", "n_charts", "chart_dim", "decoder_activation", "top_k", "backend")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
 
-    def _weights(self) -> Weights:
-        """The charts as the ops take them, with their origins folded into the biases."""
-        with without_autocast(self.enc_weight.device):
-            enc_offset = self.row_origin[:, None] @ at_least_float32(self.enc_weight).mT
-            dec_offset = self.code_origin[:, None] @ at_least_float32(self.dec_weight).mT
-        enc_bias = (self.enc_bias - enc_offset[:, 0]).to(self.enc_bias.dtype)
-        dec_bias = (self.dec_bias - dec_offset[:, 0]).to(self.dec_bias.dtype)
-        return Weights(self.enc_weight, enc_bias, self.dec_weight, dec_bias)
-
-    def _check_input(self, name: str, tensor: Tensor, width: int) -> None:
-        _checks.floats(name, tensor)
-        _checks.shape(name, tensor, (*tensor.shape[:-1], width), f"[..., {width}]")
-        _checks.same_device(name, tensor, "the layer", self.enc_weight)
-        if autocast_dtype(tensor) != autocast_dtype(self.enc_weight):
-            raise TypeError(
-                f"{name} must have the layer's dtype, {self.enc_weight.dtype}, got {tensor.dtype}"
+    def _weights(self, *, plain: bool = True) -> Weights:
+        """The charts as the ops take them: for rows x - shift, with codes and results in the data's units."""
+        dtype = autocast_dtype(self.enc_weight)
+        scale = self.scale.clone()  # as for the origins in `fold`
+        with without_autocast(scale.device):
+            return Weights(
+                *origins.fold(self.enc_weight.to(dtype), self.enc_bias, self.row_origin, scale, plain),
+                *origins.fold(self.dec_weight.to(dtype), self.dec_bias, self.code_origin, scale, plain),
             )
 
+    def _check_whole(self, name: str, tensor: Tensor) -> None:
+        if is_sharded(tensor):
+            raise TypeError(
+                f"{name} must be a plain tensor, got a DTensor. FSDP gathers the weights for `forward` and "
+                "after `unshard()`; call `initialize` before sharding."
+            )
+
+    def _check_input(self, name: str, tensor: Tensor, width: int) -> None:
+        weight = self.enc_weight
+        _checks.floats(name, tensor)
+        self._check_whole(name, tensor)
+        self._check_whole("the layer's weight", weight)
+        _checks.shape(name, tensor, (*tensor.shape[:-1], width), f"[..., {width}]")
+        _checks.same_device(name, tensor, "the layer", weight)
+        if tensor.dtype != weight.dtype and autocast_dtype(tensor) != autocast_dtype(weight):
+            raise TypeError(f"{name} must have the layer's dtype, {weight.dtype}, got {tensor.dtype}")
+
     def _logits(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        rows = (x.to(self.centre.dtype) - self.centre).mul_(self.scale.reciprocal())
         with without_autocast(x.device):
-            return gate_logits(self.gate, (x - self.centre) / self.scale, self.n_charts, self.top_k)
+            return gate_logits(self.gate, rows, self.n_charts, self.top_k, plain=self.backend == "reference")
 
     def _into_frame(self, x: Tensor) -> Tensor:
-        return ((x - self.shift) / self.scale).to(autocast_dtype(self.enc_weight))
+        return (x - self.shift).to(autocast_dtype(self.enc_weight))
 
     def _out_of_frame(self, rows: Tensor) -> Tensor:
-        with without_autocast(rows.device):
-            return torch.addcmul(self.shift, rows, self.scale).to(rows.dtype)
+        return (rows + self.shift).to(rows.dtype)
 
     @overload
     def forward(
@@ -165,6 +178,9 @@ class AtlasAutoencoder(FullPrecisionBuffers):
     ) -> Tensor | AtlasOutput:
         """Reconstruct x [..., D]. Rows where `mask` [...] is false pass through and count for nothing."""
         self._check_input("x", x, self.dim)
+        recording = self._recording
+        if mask is None and recording is not None:
+            mask = recording.mask
         _checks.row_mask(mask, "x", x)
         mask = None if mask is None else mask.bool()
         counted = x if mask is None else torch.where(mask[..., None], x, self.centre)
@@ -176,48 +192,58 @@ class AtlasAutoencoder(FullPrecisionBuffers):
             self._into_frame(counted),
             alpha,
             charts,
-            self._weights(),
+            self._weights(plain=self.backend == "reference"),
             self.decoder_activation,
             self.backend,
-            with_error=return_details,
+            with_error=return_details or recording is not None,
         )
         x_hat = self._out_of_frame(mixed)
         if mask is not None:
             x_hat = torch.where(mask[..., None], x_hat, x.to(x_hat.dtype))
-        if self.training and self.overlap is not None:
+        # Neither a transformed function nor an exported program can change the tracker.
+        if (
+            self.training
+            and self.overlap is not None
+            and not (transforming() or torch.compiler.is_exporting())
+        ):
             self.overlap.update(alpha, mask, charts=charts)
         if error is None:
             return x_hat
-        # The clamp keeps 0 * log 0 at 0 for a gate that rules a chart out with a logit of -inf.
-        log_alpha = logits.log_softmax(-1).clamp(min=torch.finfo(logits.dtype).min)
-        entropy = -(alpha * log_alpha).sum(-1)
-        return AtlasOutput(x_hat, alpha, error * self.scale.square(), entropy, mask, charts)
+        entropy = -(alpha * logits.log_softmax(-1)).sum(-1)
+        output = AtlasOutput(x_hat, alpha, error, entropy, mask, charts)
+        if recording is not None:
+            recording.add(x, output)
+        return output if return_details else x_hat
 
     def encode(self, x: Tensor) -> Tensor:
-        """The coordinates of x [..., D] in every chart: [..., m, d]."""
+        """The coordinates of x [..., D] in every chart, in units of the frame's scale: [..., m, d]."""
         self._check_input("x", x, self.dim)
         weights = self._weights()
         codes = nn.functional.linear(
             self._into_frame(x), weights.enc_weight.flatten(0, 1), weights.enc_bias.flatten()
         )
-        return codes.relu().unflatten(-1, (self.n_charts, self.chart_dim))
+        return (codes.relu() * self.scale.reciprocal()).unflatten(-1, (self.n_charts, self.chart_dim))
 
     def decode(self, coordinates: Tensor, chart: int | Tensor) -> Tensor:
-        """The rows [..., D] at `coordinates` [..., d] of `chart`: an int, or indices that broadcast with [...]."""
+        """The rows [..., D] at `coordinates` [..., d] of `chart`: an int, or indices that broadcast."""
         self._check_input("coordinates", coordinates, self.chart_dim)
-        if isinstance(chart, int) and not 0 <= chart < self.n_charts:
-            raise IndexError(f"chart must be in [0, {self.n_charts}), got {chart}")
+        charts = _chart_indices(chart, coordinates, self.n_charts)
         weights = self._weights()
-        rows = torch.einsum("...d,...Dd->...D", coordinates, weights.dec_weight[chart])
-        rows = rows + weights.dec_bias[chart].to(rows.dtype)
+        codes = (coordinates * self.scale.clone()).to(weights.dec_weight.dtype)
+        # Unlike indexing, embedding refuses a negative index.
+        weight = nn.functional.embedding(charts, weights.dec_weight.flatten(1))
+        rows = torch.einsum("...d,...Dd->...D", codes, weight.unflatten(-1, (self.dim, self.chart_dim)))
+        rows = rows + nn.functional.embedding(charts, weights.dec_bias)
         return self._out_of_frame(rows.relu() if self.decoder_activation == "relu" else rows)
 
     @torch.no_grad()
-    def initialize(self, sample: Tensor, *, seed: int = 0) -> None:
+    def initialize(self, sample: Tensor, *, seed: int = 0, cover: placement.Cover | None = None) -> None:
         """Set the frame from `sample` [..., D], place the charts on it, and reset the tracker.
 
-        A custom gate is left as it is, and each chart goes where that gate sends rows.
+        A custom gate is left as it is, and each chart goes where that gate sends rows. `cover` gives
+        a built-in gate its centres and temperature, in the data's units, in place of those from k-means.
         """
+        self._check_whole("the layer's weight", self.enc_weight)
         _checks.floats("sample", sample)
         _checks.shape("sample", sample, (*sample.shape[:-1], self.dim), "[..., D]")
         sample = sample.reshape(-1, self.dim).to(self.centre)
@@ -228,15 +254,30 @@ class AtlasAutoencoder(FullPrecisionBuffers):
             raise ValueError(f"sample must be finite, got NaN or infinity in row {row}")
         if (sample == sample[0]).all():
             raise ValueError("sample must vary, got rows that are all the same")
+        if cover is not None:
+            _checks.shape("cover.centres", cover.centres, (self.n_charts, self.dim), "[m, D]")
         with without_autocast(sample.device):
             centre = sample.mean(0)
             scale = (sample - centre).square().sum(-1).mean().sqrt()
+            if not 0 < scale < torch.inf:
+                raise ValueError(
+                    f"sample must have a variance that {scale.dtype} can hold, got {float(scale)}"
+                )
             rows = (sample - centre) / scale
             if isinstance(self.gate, DistanceGate | LinearGate):
-                self.gate.place(*placement.find_cover(rows.float(), self.n_charts, seed))
-            alpha = gate_logits(self.gate, rows, self.n_charts, None)[0].softmax(-1)
-            lift = _FRAME_MARGIN * rows.std(0) - rows.amin(0)
-            self._place(centre, scale, lift, placement.local_charts(rows, alpha, self.chart_dim))
+                if cover is None:
+                    self.gate.place(*placement.find_cover(rows.float(), self.n_charts, seed))
+                else:
+                    self.gate.place(
+                        (cover.centres.to(rows) - centre) / scale, cover.temperature / float(scale) ** 2
+                    )
+            charts = placement.gated_charts(
+                rows,
+                lambda block: gate_logits(self.gate, block, self.n_charts, None)[0],
+                self.n_charts,
+                self.chart_dim,
+            )
+            self._place(centre, scale, _FRAME_MARGIN * rows.std(0) - rows.amin(0), charts)
 
     def _place(self, centre: Tensor, scale: Tensor, lift: Tensor, charts: placement.LocalCharts) -> None:
         """Adopt charts found on the centred, scaled rows, which adding `lift` [D] makes non-negative."""
@@ -253,3 +294,47 @@ class AtlasAutoencoder(FullPrecisionBuffers):
         self.dec_bias.copy_(self.row_origin)
         if self.overlap is not None:
             self.overlap.reset()
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Write `config.json` and `model.safetensors`, with the frame, the gate and the tracked W.
+
+        A save that fails leaves the folder as it was. A sharded layer needs its gathered `state_dict`.
+        """
+        checkpoint.save(self, Path(folder), self.state_dict() if state_dict is None else state_dict)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder_or_hub_id: str | os.PathLike[str],
+        *,
+        gate: nn.Module | None = None,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **hub_options: Any,
+    ) -> Self:
+        """Load a saved layer in eval mode: on the CPU and in its saved dtype, unless told otherwise.
+
+        A checkpoint holds no code, so one with a custom gate needs `gate`, a module of the same build that
+        receives the saved values. `hub_options`, such as `revision`, go to `huggingface_hub`.
+        """
+        _checks.one_of("backend", backend, BACKENDS)
+        layer = checkpoint.load(cls, checkpoint.locate(folder_or_hub_id, hub_options), gate, backend)
+        return layer.to(device=device, dtype=dtype).eval()
+
+
+def _chart_indices(chart: int | Tensor, coordinates: Tensor, n_charts: int) -> Tensor:
+    charts = torch.as_tensor(chart, device=coordinates.device)
+    if charts.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"chart must be an int or a tensor of int64 or int32, got {charts.dtype}")
+    if not isinstance(chart, Tensor) and charts.ndim == 0 and not 0 <= chart < n_charts:
+        raise IndexError(f"chart must be in [0, {n_charts}), got {chart}")
+    sizes = zip(reversed(charts.shape), reversed(coordinates.shape[:-1]), strict=False)
+    if any(ours != theirs and 1 not in (ours, theirs) for ours, theirs in sizes):
+        raise ValueError(
+            f"chart must broadcast with coordinates.shape[:-1] = {list(coordinates.shape[:-1])}, "
+            f"got shape {list(charts.shape)}"
+        )
+    return charts

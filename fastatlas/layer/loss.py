@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks
-from fastatlas._precision import at_least_float32
+from fastatlas.layer.modes import recomputing
 
 
 class AtlasOutput(NamedTuple):
@@ -43,14 +43,15 @@ def atlas_loss(
     _checks.floats("x", x)
     _checks.shape("x", x, output.x_hat.shape, "output.x_hat.shape")
     _checks.same_device("x", x, "output", output.x_hat)
-    difference = at_least_float32(output.x_hat) - x
+    dtype = torch.promote_types(torch.promote_types(x.dtype, output.x_hat.dtype), torch.float32)
+    x, x_hat = x.to(dtype), output.x_hat.to(dtype)
     count: Tensor | int
     if output.mask is None:
         count = torch.sym_max(output.entropy.numel(), 1)
     else:
-        difference = torch.where(output.mask[..., None], difference, 0)
+        x_hat, x = (torch.where(output.mask[..., None], rows, 0) for rows in (x_hat, x))
         count = output.mask.sum().clamp(min=1)
-    reconstruction = difference.square().sum() / count
+    reconstruction = torch.nn.functional.mse_loss(x_hat, x, reduction="sum") / count
     entropy, chart = output.entropy.sum() / count, output.chart_error.sum() / count
     total = reconstruction
     # A term with no weight stays out of the graph, which spares its backward pass.
@@ -58,3 +59,19 @@ def atlas_loss(
         if weight != 0:
             total = total + weight * term
     return AtlasLoss(total, reconstruction, entropy, chart)
+
+
+class Recording(NamedTuple):
+    """What `record_losses` asks of a layer: the loss of each call, appended to `losses`."""
+
+    losses: list[AtlasLoss]
+    entropy_weight: float
+    chart_weight: float
+    mask: Tensor | None
+
+    def add(self, x: Tensor, output: AtlasOutput) -> None:
+        # The loss keeps x_hat for its backward pass, and the model may go on to change its own in place.
+        output = AtlasOutput(output.x_hat.clone(), *output[1:])
+        loss = atlas_loss(x, output, entropy_weight=self.entropy_weight, chart_weight=self.chart_weight)
+        if not recomputing():
+            self.losses.append(loss)

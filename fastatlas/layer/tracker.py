@@ -1,12 +1,46 @@
 """The running overlap matrix W."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas.ops.backends import BACKENDS
+from fastatlas.layer.modes import recomputing
+from fastatlas.ops import backends
 from fastatlas.ops._overlap import overlap_sum, routed_overlap_sum
+
+
+def _track(
+    total: Tensor,
+    count: Tensor,
+    alpha: Tensor,
+    mask: Tensor | None,
+    charts: Tensor | None,
+    keep: float,
+    backend: str,
+) -> None:
+    if recomputing():
+        return
+    if charts is None:
+        batch_total, batch_count = overlap_sum(alpha, mask, backend)
+    else:
+        batch_total, batch_count = routed_overlap_sum(alpha, charts, len(total), mask)
+    torch.add(batch_total, total, alpha=keep, out=total)
+    torch.add(batch_count, count, alpha=keep, out=count)
+
+
+# An operator, so that a compiled graph too asks on each run whether checkpointing is repeating it.
+_library = torch.library.Library("fastatlas", "FRAGMENT")
+_library.define(
+    "track(Tensor(a!) total, Tensor(b!) count, Tensor alpha, Tensor? mask, Tensor? charts, float keep,"
+    " str backend) -> ()",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+_library.impl("track", _track, "CompositeExplicitAutograd")
+torch.library.register_fake("fastatlas::track", lambda *arguments: None, lib=_library)
 
 
 class OverlapTracker(nn.Module):
@@ -15,6 +49,7 @@ class OverlapTracker(nn.Module):
     Args:
         n_charts: m.
         momentum: each update first scales the total and the count by `1 - momentum`. None forgets nothing.
+        backend: as in `ops.overlap`.
     """
 
     def __init__(
@@ -27,33 +62,68 @@ class OverlapTracker(nn.Module):
     ) -> None:
         super().__init__()
         _checks.positive_int("n_charts", n_charts)
-        _checks.one_of("backend", backend, BACKENDS)
+        _checks.one_of("backend", backend, backends.BACKENDS)
         if momentum is not None and not 0 <= momentum <= 1:
             raise ValueError(f"momentum must be None or in [0, 1], got {momentum}")
-        self.n_charts, self.momentum, self.backend = n_charts, momentum, backend
-        self.total = torch.zeros(n_charts, n_charts, dtype=torch.float64, device=device)
+        self.n_charts, self.backend = int(n_charts), backend
+        self.momentum = None if momentum is None else float(momentum)
+        # Not buffers: DDP would copy rank 0's over every other rank's, and a cast would round them.
+        self.total = torch.zeros(self.n_charts, self.n_charts, dtype=torch.float64, device=device)
         self.count = torch.zeros((), dtype=torch.float64, device=device)
 
     def update(self, alpha: Tensor, mask: Tensor | None = None, *, charts: Tensor | None = None) -> None:
-        """Add a batch: alpha [..., m], or alpha [..., k] on the distinct `charts` [..., k] of each row."""
+        """Add a batch: alpha [..., m], or alpha [..., k] on the distinct `charts` [..., k] of each row.
+
+        The tracker moves to alpha's device. A call that activation checkpointing repeats adds nothing.
+        """
         _checks.weighted_rows(alpha, mask)
-        _checks.same_device("alpha", alpha, "the tracker", self.total)
         if charts is None:
             _checks.shape("alpha", alpha, (*alpha.shape[:-1], self.n_charts), "[..., m]")
-            total, count = overlap_sum(alpha.detach(), mask, self.backend)
         else:
-            total, count = routed_overlap_sum(alpha.detach(), charts, self.n_charts, mask)
-        keep = 1 - (self.momentum or 0)
-        self.total.mul_(keep).add_(total)
-        self.count.mul_(keep).add_(count)
+            _checks.chart_indices(charts, alpha)
+        if alpha.is_meta:
+            return
+        if alpha.device != self.total.device:  # FSDP moves a model's parameters and buffers, and nothing else
+            self._move(alpha.device)
+        keep = 1.0 - (self.momentum or 0.0)
+        torch.ops.fastatlas.track.default(
+            self.total, self.count, alpha.detach(), mask, charts, keep, self.backend
+        )
 
     def compute(self, sync: bool = False, group: "dist.ProcessGroup | None" = None) -> Tensor:
         """W [m, m] in float64, zeros when empty. With `sync`, over the rows of every rank in `group`."""
-        state = torch.cat([self.total.flatten(), self.count[None]])
+        state = self.get_extra_state()
         if sync and dist.is_available() and dist.is_initialized():
             dist.all_reduce(state, group=group)
-        return state[:-1].view_as(self.total) / state[-1].clamp(min=torch.finfo(state.dtype).tiny)
+        return state[:-1].view_as(self.total) / torch.where(state[-1] == 0, 1, state[-1])
 
     def reset(self) -> None:
         self.total.zero_()
         self.count.zero_()
+
+    def extra_repr(self) -> str:
+        return f"n_charts={self.n_charts}, momentum={self.momentum}"
+
+    def get_extra_state(self) -> Tensor:
+        """The total, row by row, and then the count: [m * m + 1]."""
+        # Not torch.cat: on the meta device, where loading starts, it spends seconds importing the compiler.
+        state = self.total.new_empty(self.n_charts**2 + 1)
+        state[:-1], state[-1] = self.total.flatten(), self.count
+        return state
+
+    def set_extra_state(self, state: Tensor) -> None:
+        _checks.shape("the tracker's state", state, (self.n_charts**2 + 1,), "[m * m + 1]")
+        if self.total.is_meta:
+            self._move(state.device)
+        self.total.copy_(state[:-1].view_as(self.total))
+        self.count.copy_(state[-1])
+
+    def _move(self, device: torch.device) -> None:
+        self.total, self.count = (
+            torch.zeros_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+            for tensor in (self.total, self.count)
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._move(fn(self.count.new_empty(0)).device)
+        return self

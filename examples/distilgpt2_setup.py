@@ -1,0 +1,100 @@
+"""What the distilgpt2 example and benchmark share: the text, the activations and the measures.
+
+The text is the English in Python's own documentation (`pydoc_data.topics`, by the Python Software
+Foundation), so it differs a little between Python versions.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+import fastatlas
+
+MODEL = "distilbert/distilgpt2"
+MODULE = "transformer.h.2"
+SEQUENCE_LENGTH, N_TRAIN, N_HELD_OUT, BATCH_SIZE = 128, 288, 32, 8
+
+
+def after_first_token(input_ids: Tensor) -> Tensor:
+    """Position 0 is left out: its activations are some 25 times the size of the others."""
+    return torch.arange(input_ids.shape[1]).expand_as(input_ids) > 0
+
+
+def load_sequences() -> tuple[Tensor, Tensor]:
+    """Token ids to fit on, and to hold out."""
+    paragraphs = (" ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n"))
+    text = "\n\n".join(dict.fromkeys(paragraphs))
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(MODEL)(text, verbose=False).input_ids)
+    sequences = tokens.unfold(0, SEQUENCE_LENGTH, SEQUENCE_LENGTH)
+    order = torch.randperm(len(sequences), generator=torch.Generator().manual_seed(0))
+    return sequences[order[:N_TRAIN]], sequences[order[N_TRAIN : N_TRAIN + N_HELD_OUT]]
+
+
+def unexplained_variance(reconstruct: Callable[[Tensor], Tensor], rows: Tensor) -> float:
+    with torch.no_grad():
+        return float((reconstruct(rows).float() - rows).square().sum() / (rows - rows.mean(0)).square().sum())
+
+
+def pca(rows: Tensor, n_components: int) -> Callable[[Tensor], Tensor]:
+    """The projection on the leading principal components of `rows`."""
+    mean = rows.mean(0)
+    basis = torch.linalg.eigh(rows.T.cov()).eigenvectors[:, -n_components:]
+    return lambda x: (x - mean) @ basis @ basis.T + mean
+
+
+class Experiment:
+    """The model, with activations of `MODULE` as [rows, 768] in `train` and `held_out`."""
+
+    def __init__(self) -> None:
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
+        self.train_tokens, self.held_out_tokens = load_sequences()
+
+    def _activations(self, tokens: Tensor) -> Tensor:
+        stream = fastatlas.collect(self.model, MODULE, tokens.split(BATCH_SIZE), mask=after_first_token)
+        return torch.cat(list(stream))
+
+    @functools.cached_property
+    def train(self) -> Tensor:
+        return self._activations(self.train_tokens)
+
+    @functools.cached_property
+    def held_out(self) -> Tensor:
+        return self._activations(self.held_out_tokens)
+
+    @torch.no_grad()
+    def loss(self, layer: fastatlas.AtlasAutoencoder | None = None) -> float:
+        """The next-token loss on the held-out text, with `layer` spliced in if given."""
+        with contextlib.ExitStack() as stack:
+            if layer is not None:
+                stack.enter_context(
+                    fastatlas.attach(self.model, MODULE, layer, mode="replace", mask=after_first_token)
+                )
+            losses = [
+                nn.functional.cross_entropy(
+                    self.model(ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()
+                )
+                for ids in self.held_out_tokens.split(BATCH_SIZE)
+            ]
+        return float(torch.stack(losses).mean())
+
+    @functools.cached_property
+    def clean_loss(self) -> float:
+        return self.loss()
+
+    @functools.cached_property
+    def ablated_loss(self) -> float:
+        """The loss with every activation replaced by the mean, which is an atlas of one constant chart."""
+        constant = fastatlas.AtlasAutoencoder(self.train.shape[1], 1, 1, decoder_activation="identity")
+        with torch.no_grad():
+            constant.dec_weight.zero_()
+            constant.dec_bias.copy_(self.train.mean(0))
+        return self.loss(constant)
+
+    def recovered(self, spliced_loss: float) -> float:
+        """How much of the way from the mean-ablated loss to the clean one `spliced_loss` lies."""
+        return (self.ablated_loss - spliced_loss) / (self.ablated_loss - self.clean_loss)

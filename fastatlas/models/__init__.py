@@ -1,0 +1,8 @@
+"""Using an atlas with someone else's model, and checking it there."""
+
+from fastatlas.models._attach import attach
+from fastatlas.models._collect import collect
+from fastatlas.models._losses import LossRecord, record_losses
+from fastatlas.models._parity import ParityReport, check_parity
+
+__all__ = ["LossRecord", "ParityReport", "attach", "check_parity", "collect", "record_losses"]

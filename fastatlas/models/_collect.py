@@ -1,0 +1,93 @@
+"""A model's activations as a stream."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastatlas.models import _modules
+from fastatlas.models._masks import MaskFunction, MaskReader
+
+
+class _Collected(Exception):
+    """Ends a forward pass that has reached the wanted module."""
+
+
+class _Activations:
+    def __init__(
+        self, model: nn.Module, module_name: str, batches: Iterable[Any], mask: MaskFunction | None
+    ) -> None:
+        self.module = _modules.find(model, module_name)
+        if isinstance(batches, Tensor | Mapping | str):
+            raise TypeError(
+                f"batches must be an iterable of batches, such as a list, got one {type(batches).__name__}"
+            )
+        self.model, self.module_name, self.batches = model, module_name, batches
+        self.masks = MaskReader(model, module_name, mask)
+        self.started = False
+
+    def __iter__(self) -> Iterator[Tensor]:
+        if self.started and isinstance(self.batches, Iterator):
+            raise TypeError(
+                "batches must be re-iterable, like a list or a DataLoader, to be read more than once, "
+                f"got a {type(self.batches).__name__}"
+            )
+        self.started = True
+        for batch in self.batches:
+            yield self._rows(*self._arguments(batch))
+
+    def _arguments(self, batch: Any) -> tuple[list[Any], dict[str, Any]]:
+        first = next(self.model.parameters(), None)
+
+        def moved(value: Any) -> Any:
+            movable = isinstance(value, Tensor) and first is not None and not first.is_meta
+            return value.to(first.device) if movable and first is not None else value
+
+        if isinstance(batch, Mapping):
+            return [], {name: moved(value) for name, value in batch.items()}
+        return [moved(value) for value in (batch if isinstance(batch, tuple | list) else [batch])], {}
+
+    @torch.no_grad()
+    def _rows(self, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+        masks = self.masks.read(args, kwargs)
+        # FSDP frees its gathered weights in hooks that an interrupted forward pass would never reach.
+        sharded = any(hasattr(module, "reshard") for module in self.model.modules())
+        found: list[Tensor] = []
+
+        def keep(module: nn.Module, inputs: Any, output: Any) -> None:
+            activations, _ = _modules.split_output(output, self.module_name)
+            counted = masks.for_rows(activations)
+            rows = activations.clone() if counted is None else activations[counted]
+            found.append(rows.reshape(-1, activations.shape[-1]))
+            if not sharded:
+                raise _Collected
+
+        hook = self.module.register_forward_hook(keep)
+        with hook, _modules.evaluating(self.model), contextlib.suppress(_Collected):
+            self.model(*args, **kwargs)
+        if not found:
+            raise ValueError(
+                f"module_name must name a module that the model calls, got {self.module_name!r}, "
+                f"a {type(self.module).__name__} that did not run"
+            )
+        return found[0]
+
+
+def collect(
+    model: nn.Module, module_name: str, batches: Iterable[Any], *, mask: MaskFunction | None = None
+) -> Iterable[Tensor]:
+    """The output of one submodule as a re-iterable stream of [rows, D] tensors, one for each batch.
+
+    Each pass over the stream runs the model again, in eval mode and only as far as that module's first call,
+    and holds one batch at a time.
+
+    Args:
+        model: any module.
+        module_name: a name from `model.named_modules()`. The first tensor of its output is taken.
+        batches: the model's inputs. A dict is passed as keywords, and a tuple or list as arguments.
+        mask: called with the model's arguments, it returns [...] flags, true for the rows to keep. Rows that
+            an `attention_mask` argument rules out are dropped as well.
+    """
+    return _Activations(model, module_name, batches, mask)
