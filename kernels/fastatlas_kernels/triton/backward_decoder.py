@@ -14,11 +14,11 @@ from fastatlas_kernels.triton.blocks import (
     load_decoder,
     load_tile,
     only_if,
-    preactivation_grad,
+    output_grad,
     put,
+    repeat,
     span,
     store_codes,
-    zeros,
 )
 from fastatlas_kernels.triton.config import Problem, cdiv, slice_rows, tile_for
 
@@ -27,7 +27,7 @@ from fastatlas_kernels.triton.config import Problem, cdiv, slice_rows, tile_for
 def load_transposed(
     matrix: tl.tensor, rows: tl.tensor, live: tl.tensor, cols: tl.tensor, inside: tl.tensor, P: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(matrix + rows[None, :] * P.dim + cols[:, None], live[None, :] & inside[:, None], 0.0)
+    return tl.trans(load_tile(matrix, P.dim, rows, live, cols, inside))
 
 
 @triton.jit
@@ -44,8 +44,10 @@ def add_decoder_grads(
     P: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tuple:
-    z = tl.dot(decoder, tl.trans(code), input_precision=P.precision) + bias[:, None]
-    dz = preactivation_grad(z, weight[None, :] * g, x, weight[None, :] * g_error, P)
+    product = tl.dot(decoder, tl.trans(code), input_precision=P.precision)
+    dz = weight[None, :] * output_grad(product + bias[:, None], g, x, g_error, P)
+    if P.relu:
+        dz = tl.where(product <= -bias[:, None], 0.0, dz)  # z <= 0 exactly, without forming z
     rounded = dz.to(code.dtype)
     weight_sum = tl.dot(rounded, code, weight_sum, input_precision=P.precision)
     if T.bias_by_dot:
@@ -77,9 +79,8 @@ def store_decoder_grads(
 @triton.jit(do_not_specialize=["n_rows", "length"])
 def backward_decoder_kernel(
     grad_x_hat: tl.tensor,  # [N, D]
-    grad_error: tl.tensor,  # [N], or None
     x: tl.tensor,  # [N, D]
-    alpha: tl.tensor,  # [N, m]
+    factors: tl.tensor,  # [m + 1, N rounded up to a tile]: alpha^T, then grad_error, padded with zeros
     codes: tl.tensor,  # [N, m, d]
     dec_weight: tl.tensor,  # [m, D, d]
     dec_bias: tl.tensor,  # [m, D]
@@ -93,7 +94,8 @@ def backward_decoder_kernel(
     CHARTS: tl.constexpr = T.charts
     first_chart = tl.program_id(0) * T.charts
     cols, inside = span(tl.program_id(1) * T.cols, T.cols, P.dim)
-    begin = tl.program_id(2).to(tl.int64) * length
+    begin = tl.program_id(2).to(tl.int64) * (length // T.rows) * T.rows  # visibly aligned
+    stride = tl.cdiv(n_rows.to(tl.int64), T.rows) * T.rows
     count = tl.minimum(n_rows - begin, length).to(tl.int32)
 
     decoders, biases = (), ()
@@ -101,24 +103,24 @@ def backward_decoder_kernel(
         chart = tl.minimum(first_chart + i, P.n_charts - 1)
         decoders += (load_decoder(dec_weight, chart, cols, inside, P),)
         biases += (tl.load(dec_bias + chart * P.dim + cols, inside, 0.0).to(tl.float32),)
-    weight_sums = zeros(T.charts, (T.cols, P.padded_chart_dim))
-    bias_sums = zeros(T.charts, (T.cols, 16 if T.bias_by_dot else 1))
+    weight_sums = repeat(tl.full((T.cols, P.padded_chart_dim), 0, tl.float32), T.charts)
+    bias_sums = repeat(tl.full((T.cols, 16 if T.bias_by_dot else 1), 0, tl.float32), T.charts)
 
     # Offsets inside a tile fit 32 bits, which saves registers; only the tile's origin needs 64.
     rows = tl.arange(0, T.rows)
     tl.assume(count > 0)  # a loop that might not run makes ptxas serialise its wgmma instructions
-    for done in range(0, count, T.rows):
+    for done in tl.range(0, count, T.rows, num_stages=T.stages):
         origin = begin + done
         live = rows < count - done
         g = load_transposed(grad_x_hat + origin * P.dim, rows, live, cols, inside, P).to(tl.float32)
         x_tile, g_error = 0.0, 0.0
         if P.with_error:
             x_tile = load_transposed(x + origin * P.dim, rows, live, cols, inside, P).to(tl.float32)
-            g_error = tl.load(grad_error + origin + rows, live, 0.0)[None, :]
+            g_error = tl.load(factors + P.n_charts * stride + origin + rows)[None, :]
         for i in tl.static_range(CHARTS):
-            pair = origin * P.n_charts + tl.minimum(first_chart + i, P.n_charts - 1)
-            code = load_codes(codes + pair * P.chart_dim, rows * P.n_charts, live, P)
-            weight = tl.load(alpha + pair + rows * P.n_charts, live, 0.0)
+            chart = tl.minimum(first_chart + i, P.n_charts - 1)
+            code = load_codes(codes + (origin * P.n_charts + chart) * P.chart_dim, rows * P.n_charts, live, P)
+            weight = tl.load(factors + chart * stride + origin + rows)
             weight_sum, bias_sum = add_decoder_grads(
                 weight_sums[i], bias_sums[i], decoders[i], biases[i], code, weight, g, x_tile, g_error, P, T
             )
@@ -145,10 +147,16 @@ def backward_decoder(
     groups, blocks = cdiv(problem.n_charts, tile.charts), cdiv(problem.dim, tile.cols)
     length = slice_rows(n_rows, groups * blocks, tile, tile.rows)
     n_slices = cdiv(n_rows, length)
+    # A thread needs many rows of one chart's alpha. Laid out like this, they load as unmasked vectors.
+    factors = alpha.new_empty(problem.n_charts + 1, cdiv(n_rows, tile.rows) * tile.rows)
+    factors[:-1, :n_rows] = alpha.T
+    factors[:, n_rows:] = 0
+    if grad_error is not None:
+        factors[-1, :n_rows] = grad_error
     grad_weight = alpha.new_empty(n_slices, *weights.dec_weight.shape)
     grad_bias = alpha.new_empty(n_slices, *weights.dec_bias.shape)
     backward_decoder_kernel[groups, blocks, n_slices](
-        grad_x_hat, grad_error, x, alpha, codes, weights.dec_weight, weights.dec_bias,
+        grad_x_hat, x, factors, codes, weights.dec_weight, weights.dec_bias,
         grad_weight, grad_bias, n_rows, length, problem, tile, **tile.options,
     )  # fmt: skip
     return grad_weight, grad_bias

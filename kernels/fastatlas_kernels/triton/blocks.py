@@ -25,6 +25,11 @@ def activate(z: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def activate_backward(grad: tl.tensor, z: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    return relu_backward(grad, z) if P.relu else grad
+
+
+@triton.jit
 def span(first: tl.tensor, SIZE: tl.constexpr, LIMIT: tl.constexpr) -> tl.tuple:
     """SIZE indices and which lie below LIMIT. The mask compiles to nothing when SIZE divides LIMIT."""
     indices = first + tl.arange(0, SIZE)
@@ -93,6 +98,13 @@ def load_decoder(
 
 
 @triton.jit
+def load_padded_bias(bias: tl.tensor, cols: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """[16, cols] for a dot: the bias, above rows of zeros."""
+    axes = tl.arange(0, 16)
+    return load_tile(bias, 0, axes, axes == 0, cols, inside)
+
+
+@triton.jit
 def preactivation(
     code: tl.tensor,  # [rows, padded d]
     decoder: tl.tensor,  # [cols, padded d]
@@ -106,8 +118,7 @@ def preactivation(
     z = tl.dot(code, tl.trans(decoder), input_precision=P.precision)
     if T.bias_by_dot:
         # At small d the tensor cores wait for the elementwise work, so they add the bias: ones @ [bd; 0].
-        axes = tl.arange(0, 16)
-        padded = load_tile(bias, 0, axes, axes == 0, cols, inside)
+        padded = load_padded_bias(bias, cols, inside)
         z = tl.dot(tl.full((T.rows, 16), 1.0, code.dtype), padded, z, input_precision=P.precision)
     else:
         z += tl.load(bias + cols, inside, 0.0).to(tl.float32)[None, :]
@@ -115,13 +126,9 @@ def preactivation(
 
 
 @triton.jit
-def preactivation_grad(
-    z: tl.tensor, g: tl.tensor, x: tl.tensor, g_error: tl.tensor, P: tl.constexpr
-) -> tl.tensor:
-    """The gradient of z, given those of x_hat and the error times alpha. Where it is not zero, y is z."""
-    if P.with_error:
-        g += (2 * g_error) * (z - x)
-    return relu_backward(g, z) if P.relu else g
+def output_grad(y: tl.tensor, g: tl.tensor, x: tl.tensor, g_error: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """The gradient of a chart's output y, short of its factor alpha."""
+    return g + (2 * g_error) * (y - x) if P.with_error else g
 
 
 @triton.jit
@@ -143,11 +150,11 @@ def store_mixture(
 
 
 @triton.jit
-def zeros(COUNT: tl.constexpr, SHAPE: tl.constexpr) -> tl.tuple:
+def repeat(tensor: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """A tuple of accumulators. Unlike one more tensor axis, a tuple unrolls into registers."""
     tensors = ()
     for _ in tl.static_range(COUNT):
-        tensors += (tl.full(SHAPE, 0.0, tl.float32),)
+        tensors += (tensor,)
     return tensors
 
 

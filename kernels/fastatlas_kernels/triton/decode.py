@@ -37,9 +37,9 @@ def mix_columns(
     """Write T.cols columns of the rows' x_hat, and return those columns' share of the chart error."""
     cols, inside = span(first, T.cols, P.dim)
     x_tile = load_tile(x, P.dim, rows, live, cols, inside).to(tl.float32) if P.with_error else 0.0
-    mixture = tl.zeros((T.rows, T.cols), tl.float32)
-    error = tl.zeros((T.rows,), tl.float32)
-    mass = tl.zeros((T.rows,), tl.float32)
+    mixture = tl.full((T.rows, T.cols), 0, tl.float32)
+    error = tl.full((T.rows,), 0, tl.float32)
+    mass = tl.full((T.rows,), 0, tl.float32)
     pairs = rows * P.n_charts
     for chart in range(P.n_charts):
         code = load_codes(codes + chart * P.chart_dim, pairs, live, P)

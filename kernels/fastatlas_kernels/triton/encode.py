@@ -25,7 +25,7 @@ def _encoded(
     P: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
-    total = tl.zeros((T.rows, units.shape[0]), tl.float32)
+    total = tl.full((T.rows, units.shape[0]), 0, tl.float32)
     for first in range(0, P.dim, T.depth):
         cols, inside = span(first, T.depth, P.dim)
         x_tile = load_tile(x, P.dim, rows, live, cols, inside)

@@ -37,7 +37,7 @@ def forward_kernel(
         encode_units(x, enc_weight, enc_bias, codes, rows, live, unit, P, T)
     # A thread reads codes that other threads of this program wrote.
     tl.debug_barrier()
-    total = tl.zeros((T.rows,), tl.float32)
+    total = tl.full((T.rows,), 0, tl.float32)
     for col in range(0, P.dim, T.cols):
         total += mix_columns(x, alpha, codes, dec_weight, dec_bias, x_hat, residual, rows, live, col, P, T)
     if P.with_error:

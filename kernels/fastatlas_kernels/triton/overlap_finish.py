@@ -19,7 +19,7 @@ def overlap_finish_kernel(
     if left >= (tl.program_id(1) + 1) * T.cols:
         return
     wanted = exists & (right >= left)
-    totals = tl.zeros((T.depth, T.cols), tl.float64)
+    totals = tl.full((T.depth, T.cols), 0, tl.float64)
     for first in range(0, n_slices, T.depth):
         slices = (first + tl.arange(0, T.depth)).to(tl.int64)[:, None]
         places = (slices * N_CHARTS + left) * N_CHARTS + right[None, :]

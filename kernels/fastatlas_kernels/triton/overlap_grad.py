@@ -18,7 +18,7 @@ def overlap_grad_kernel(
     rows, live = row_span(tl.program_id(0), n_rows, T.rows)
     charts, exists = span(tl.program_id(1) * T.cols, T.cols, N_CHARTS)
     own = load_tile(alpha, N_CHARTS, rows, live, charts, exists)[None, :, :]
-    total = tl.zeros((T.rows, T.cols), tl.float32)
+    total = tl.full((T.rows, T.cols), 0, tl.float32)
     for first in range(0, N_CHARTS, T.depth):
         others, real = span(first, T.depth, N_CHARTS)
         grad = load_tile(symmetric, N_CHARTS, others, real, charts, exists)[:, None, :]

@@ -25,9 +25,9 @@ def overlap_sums_kernel(
     begin = tl.program_id(2).to(tl.int64) * length
     count = tl.minimum(n_rows - begin, length).to(tl.int32)
     rows = tl.arange(0, T.rows)
-    total = tl.zeros((T.cols, T.cols), tl.float64)
+    total = tl.full((T.cols, T.cols), 0, tl.float64)
     for outer in range(0, count, _FLOAT32_ROWS):
-        part = tl.zeros((T.cols, T.cols), tl.float32)
+        part = tl.full((T.cols, T.cols), 0, tl.float32)
         for done in range(outer, tl.minimum(outer + _FLOAT32_ROWS, count), T.rows):
             origin = alpha + (begin + done) * N_CHARTS
             live = rows < count - done

@@ -29,9 +29,9 @@ def combine_kernel(
     block = first_block + tl.program_id(1)
     cols, inside = span(block * T.cols, T.cols, P.dim)
     x_tile = 0.0 if errors is None else load_tile(x, P.dim, rows, live, cols, inside).to(tl.float32)
-    mixture = tl.zeros((T.rows, T.cols), tl.float32)
-    squares = tl.zeros((T.rows, T.cols), tl.float32)
-    mass = tl.zeros((T.rows,), tl.float32)
+    mixture = tl.full((T.rows, T.cols), 0, tl.float32)
+    squares = tl.full((T.rows, T.cols), 0, tl.float32)
+    mass = tl.full((T.rows,), 0, tl.float32)
     for slot in tl.range(P.width, loop_unroll_factor=4):
         pairs = rows * P.width + slot
         chart = tl.load(charts + pairs, live, 0)

@@ -16,7 +16,7 @@ from fastatlas_kernels.triton.blocks import (
     span,
     store_tile,
 )
-from fastatlas_kernels.triton.config import Problem, Tile, cdiv
+from fastatlas_kernels.triton.config import Problem, Tile
 from fastatlas_kernels.triton.routing import count_runs, find_run, load_pairs
 
 

@@ -57,10 +57,10 @@ def routed_weights_kernel(
     cols, inside = span(tl.program_id(1) * T.cols, T.cols, P.dim)
     decoder = load_decoder(dec_weight, chart, cols, inside, P)
     bias = tl.load(dec_bias + chart * P.dim + cols, inside, 0.0).to(tl.float32)
-    encoder_sum = tl.zeros((T.cols, P.padded_chart_dim), tl.float32)
-    code_sum = tl.zeros((T.rows, P.padded_chart_dim), tl.float32)
-    weight_sum = tl.zeros((T.cols, P.padded_chart_dim), tl.float32)
-    bias_sum = tl.zeros((T.cols, 16 if T.bias_by_dot else 1), tl.float32)
+    encoder_sum = tl.full((T.cols, P.padded_chart_dim), 0, tl.float32)
+    code_sum = tl.full((T.rows, P.padded_chart_dim), 0, tl.float32)
+    weight_sum = tl.full((T.cols, P.padded_chart_dim), 0, tl.float32)
+    bias_sum = tl.full((T.cols, 16 if T.bias_by_dot else 1), 0, tl.float32)
 
     # An empty chart skips the loop, so that its gradients are zero whatever its weights hold.
     count = tl.minimum(stop - begin, length).to(tl.int32)

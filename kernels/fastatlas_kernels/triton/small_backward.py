@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastatlas_kernels.interface import Weights
-from fastatlas_kernels.triton.blocks import preactivation_grad, put, relu_backward, span, zeros
+from fastatlas_kernels.triton.blocks import activate_backward, output_grad, put, relu_backward, repeat, span
 from fastatlas_kernels.triton.config import Problem, cdiv, slice_rows, tile_for
 from fastatlas_kernels.triton.small_forward import load_charts, load_fields, run_charts
 
@@ -37,8 +37,8 @@ def small_backward_kernel(
 ) -> None:
     charts, exists = span(tl.program_id(0) * T.charts, T.charts, P.n_charts)
     weights = load_charts(enc_weight, enc_bias, dec_weight, dec_bias, charts, exists, P)
-    weight_sums = zeros(P.dim * P.chart_dim, (T.rows, T.charts))
-    bias_sums = zeros(P.dim, (T.rows, T.charts))
+    weight_sums = repeat(tl.full((T.rows, T.charts), 0, tl.float32), P.dim * P.chart_dim)
+    bias_sums = repeat(tl.full((T.rows, T.charts), 0, tl.float32), P.dim)
     begin = tl.program_id(1).to(tl.int64) * length
     for origin in range(begin, tl.minimum(begin + length, n_rows), T.rows):
         rows = (tl.cast(origin, tl.int64) + tl.arange(0, T.rows))[:, None]
@@ -51,13 +51,13 @@ def small_backward_kernel(
         weight = tl.load(alpha + pairs, wanted, 0.0)
         code, y = run_charts(weights, point, P)
 
-        alpha_sum = tl.zeros((T.rows, T.charts), tl.float32)
-        code_sums = zeros(P.chart_dim, (T.rows, T.charts))
+        alpha_sum = tl.full((T.rows, T.charts), 0, tl.float32)
+        code_sums = repeat(tl.full((T.rows, T.charts), 0, tl.float32), P.chart_dim)
         for col in tl.static_range(len(point)):
             alpha_sum += g[col] * y[col]
             if P.with_error:
                 alpha_sum += g_error * (y[col] - point[col]) * (y[col] - point[col])
-            dz = preactivation_grad(y[col], weight * g[col], point[col], weight * g_error, P)
+            dz = activate_backward(weight * output_grad(y[col], g[col], point[col], g_error, P), y[col], P)
             bias_sums = put(bias_sums, col, bias_sums[col] + dz)
             for axis in tl.static_range(len(code)):
                 code_sums = put(code_sums, axis, code_sums[axis] + dz * weights[2][col * P.chart_dim + axis])

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastatlas_kernels.interface import Weights
-from fastatlas_kernels.triton.blocks import activate, put, relu, row_span, span, zeros
+from fastatlas_kernels.triton.blocks import activate, put, relu, repeat, row_span, span
 from fastatlas_kernels.triton.config import Problem, cdiv, tile_for
 
 
@@ -80,9 +80,9 @@ def small_forward_kernel(
 ) -> None:
     rows, live = row_span(tl.program_id(0), n_rows, T.rows)
     point = load_fields(x, rows[:, None], live[:, None], P.dim)
-    mixtures = zeros(P.dim, (T.rows, T.charts))
-    residuals = zeros(P.dim, (T.rows, T.charts))
-    errors = tl.zeros((T.rows, T.charts), tl.float32)
+    mixtures = repeat(tl.full((T.rows, T.charts), 0, tl.float32), P.dim)
+    residuals = repeat(tl.full((T.rows, T.charts), 0, tl.float32), P.dim)
+    errors = tl.full((T.rows, T.charts), 0, tl.float32)
     for first in range(0, P.n_charts, T.charts):
         charts, exists = span(first, T.charts, P.n_charts)
         weight = tl.load(
