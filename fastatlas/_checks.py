@@ -23,14 +23,14 @@ def positive_int(name: str, value: object) -> None:
         raise ValueError(f"{name} must be at least 1, got {value}")
 
 
-def _tensor(name: str, value: object) -> None:
+def tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
 
 
 def floats(name: str, value: Tensor) -> None:
     """A floating-point tensor with a last dimension."""
-    _tensor(name, value)
+    tensor(name, value)
     if not value.is_floating_point():
         raise TypeError(f"{name} must have a floating-point dtype, got {value.dtype}")
     if value.ndim == 0:
@@ -50,13 +50,13 @@ def same_device(name: str, value: Tensor, other_name: str, other: Tensor) -> Non
 def row_mask(mask: Tensor | None, name: str, rows: Tensor) -> None:
     """One flag for each row of `rows` [..., width]."""
     if mask is not None:
-        _tensor("mask", mask)
+        tensor("mask", mask)
         shape("mask", mask, rows.shape[:-1], f"{name}.shape[:-1]")
         same_device("mask", mask, name, rows)
 
 
 def chart_indices(charts: Tensor, alpha: Tensor) -> None:
-    _tensor("charts", charts)
+    tensor("charts", charts)
     if charts.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"charts must have dtype torch.int64 or torch.int32, got {charts.dtype}")
     shape("charts", charts, alpha.shape, "alpha.shape")

@@ -92,6 +92,7 @@ def routed_mix(
 ) -> Tensor:
     """`atlas_mix` with weight alpha [..., k] on the charts [..., k] and zero on the others."""
     weights = enc_weight, enc_bias, dec_weight, dec_bias
+    _checks.tensor("charts", charts)
     _checks.mix(x, alpha, charts, weights, decoder_activation)
     dense = _spread(alpha, charts, enc_weight.shape[0])
     return atlas_mix(x, dense, *weights, decoder_activation=decoder_activation)
@@ -110,6 +111,7 @@ def routed_mix_with_error(
 ) -> tuple[Tensor, Tensor]:
     """`routed_mix`, and each row's chart error in at least float32."""
     weights = enc_weight, enc_bias, dec_weight, dec_bias
+    _checks.tensor("charts", charts)
     _checks.mix(x, alpha, charts, weights, decoder_activation)
     dense = _spread(alpha, charts, enc_weight.shape[0])
     return atlas_mix_with_error(x, dense, *weights, decoder_activation=decoder_activation)

@@ -117,6 +117,7 @@ def routed_mix(
     A chart that a row names twice gets both weights. An index outside [0, m) raises on the CPU; on a GPU,
     where checking would stall the stream, the kernels make that row NaN.
     """
+    _checks.tensor("charts", charts)
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     return mix(x, alpha, charts, weights, decoder_activation, backend, with_error=False)[0]
 
@@ -134,6 +135,7 @@ def routed_mix_with_error(
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
     """`routed_mix`, and the chart error as in `atlas_mix_with_error`."""
+    _checks.tensor("charts", charts)
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     x_hat, error = mix(x, alpha, charts, weights, decoder_activation, backend, with_error=True)
     assert error is not None

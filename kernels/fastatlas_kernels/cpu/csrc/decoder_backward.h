@@ -1,0 +1,247 @@
+// Backward through the decoders and the mix: the gradients of alpha, Wd, bd and be, and of the encoders'
+// pre-activations ("grad_codes", laid out like the codes).
+//
+// A task owns a few charts and a run of tiles. For each tile, 48 columns and chart, in L1:
+//
+//   y again, from the saved codes  ->  dy = alpha (g + 2 g_e (y - x)) where y > 0, and dalpha
+//   grad_codes += Wd^T dy               lanes over rows
+//   dWd += dy codes^T, dbd += dy        a sum over rows, so each vector holds four rows of several codes
+//
+// When one run of tiles would leave cores idle it is cut, and the pieces' sums are added in order.
+#pragma once
+
+#include "plan.h"
+
+namespace fastatlas {
+
+class DecoderBackwardKernel {
+ public:
+  DecoderBackwardKernel(const MixBackward& in, const Plan& plan, float* grad_codes)
+      : in_(in),
+        plan_(plan),
+        grad_codes_(grad_codes),
+        quad_lanes_(round_up(4 * in.chart_dim, kLanes)),
+        sums_stride_(quad_lanes_ + kLanes),
+        chart_sums_(ceil_div(in.dim, 4) * sums_stride_),
+        task_charts_(charts_per_task(in, plan)) {}
+
+  void run(const Team& team) const {
+    const Index dim = in_.dim, chart_dim = in_.chart_dim;
+    const Index blocks = ceil_div(plan_.group_charts, task_charts_);
+    const Index longest_run = max(1, ceil_div(plan_.n_tiles() * blocks, wanted_tasks()));
+    std::vector<Task> tasks;
+    std::vector<Buffer> pieces;
+    for (Index group = 0; group < plan_.n_groups; ++group)
+      for (Index i = 0; i < plan_.group_charts; i += task_charts_) {
+        const Index n_charts = min(task_charts_, plan_.group_charts - i);
+        const Index first = plan_.first_tile(group), n_tiles = plan_.first_tile(group + 1) - first;
+        const Index n_runs = max(1, ceil_div(n_tiles, longest_run));
+        for (Index run = 0; run < n_runs; ++run) {
+          Sums to = outputs(group + i);
+          if (run > 0) {
+            float* piece = pieces.emplace_back(n_charts * (dim * chart_dim + dim + chart_dim)).data();
+            to = {piece, piece + n_charts * dim * chart_dim, piece + n_charts * dim * (chart_dim + 1)};
+          }
+          tasks.push_back({group + i, i, n_charts, first + n_tiles * run / n_runs,
+                           first + n_tiles * (run + 1) / n_runs, run == 0 ? n_runs - 1 : 0, to});
+        }
+      }
+    team.run(tasks.size(), [&](Index task) { run_task(tasks[task]); });
+    if (pieces.empty()) return;
+    team.run(tasks.size(), [&](Index index) {
+      const Task& task = tasks[index];
+      for (Index run = 1; run <= task.later_runs; ++run) {
+        const Sums& piece = tasks[index + run].to;
+        add(task.to.dec_weight, piece.dec_weight, task.n_charts * dim * chart_dim);
+        add(task.to.dec_bias, piece.dec_bias, task.n_charts * dim);
+        add(task.to.enc_bias, piece.enc_bias, task.n_charts * chart_dim);
+      }
+    });
+  }
+
+ private:
+  struct Sums {
+    float *dec_weight, *dec_bias, *enc_bias;
+  };
+  struct Task {
+    Index first_chart, first_in_group, n_charts, first_tile, end_tile, later_runs;
+    Sums to;
+  };
+  struct Workspace {
+    float *g, *x, *dy, *grad_error;  // of the tile
+    float* grad_alpha_part;          // of one chart and 48 columns
+    float *alpha, *grad_alpha;       // [chart][64]
+    float* quads;                    // the codes as [chart][row / 4][d][row % 4]
+    float* sums;                     // [chart][column / 4]: dWd as [d][column % 4], then a vector of dbd's parts
+    float* enc_bias;                 // [chart][d][lanes]
+    Lookahead ahead;
+  };
+
+  // The scalars are four rows of one column of dy, and the four partial sums meet in `finish`.
+  struct QuadMultiplyAdd : MultiplyAdd {
+    static constexpr int kOuts = 4;
+    static constexpr bool kWholeBlocks = true;
+    static INLINE Vec read(const float* scalar) { return splat_quad(scalar); }
+  };
+
+  // Enough charts to share the cost of transposing g and x; more while their weights and sums fit L2.
+  static Index charts_per_task(const MixInputs& in, const Plan& plan) {
+    const Index wanted = max(ceil_div(64, in.chart_dim), 48 * 1024 / (in.dim * in.chart_dim));
+    return ceil_div(plan.group_charts, ceil_div(plan.group_charts, min(wanted, 16)));
+  }
+
+  static void add(float* to, const float* from, Index count) {
+    for (Index i = 0; i < count; ++i) to[i] += from[i];
+  }
+
+  Sums outputs(Index chart) const {
+    return {in_.grad_dec_weight + chart * in_.dim * in_.chart_dim, in_.grad_dec_bias + chart * in_.dim,
+            in_.grad_enc_bias + chart * in_.chart_dim};
+  }
+
+  void run_task(const Task& task) const {
+    [[maybe_unused]] const FlushSubnormals flush;
+    const Index panel = kDecoderColumns * kTile, n = task.n_charts, n_codes = n * in_.chart_dim;
+    const Index n_quads = n * kTile / 4 * quad_lanes_;
+    Workspace space;
+    take_scratch({{space.g, panel},
+                  {space.x, panel},
+                  {space.dy, panel},
+                  {space.grad_error, kTile},
+                  {space.grad_alpha_part, kTile},
+                  {space.alpha, n * kTile},
+                  {space.grad_alpha, n * kTile},
+                  {space.quads, n_quads},
+                  {space.sums, n * chart_sums_},
+                  {space.enc_bias, n_codes * kLanes}});
+    // Padding in dy and quads may hold anything: it only reaches sums that write_sums leaves out.
+    std::fill_n(space.sums, n * chart_sums_, 0.0f);
+    std::fill_n(space.grad_alpha_part, kTile, 0.0f);
+    std::fill_n(space.enc_bias, n_codes * kLanes, 0.0f);
+    for (Index tile = task.first_tile; tile < task.end_tile; ++tile) run_tile(task, plan_.tile(tile), space);
+    for (Index i = 0; i < n; ++i)
+      write_sums(space.sums + i * chart_sums_, task.to.dec_weight + i * in_.dim * in_.chart_dim,
+                 task.to.dec_bias + i * in_.dim);
+    for (Index code = 0; code < n_codes; ++code)
+      task.to.enc_bias[code] = sum_lanes(load(space.enc_bias + code * kLanes));
+  }
+
+  void run_tile(const Task& task, const Tile& tile, Workspace& space) const {
+    const Index dim = in_.dim, chart_dim = in_.chart_dim, n = task.n_charts, n_rows = tile.rows.count;
+    const Index offset = plan_.codes_offset(tile.index) + task.first_in_group * chart_dim * kTile;
+    const float* codes = in_.codes + offset;
+    float* grad_codes = grad_codes_ + offset;
+    const Index chart_codes = chart_dim * kTile, chart_quads = kTile / 4 * quad_lanes_;
+
+    load_transposed({in_.alpha + task.first_in_group, plan_.group_charts, n}, tile.alpha_rows, space.alpha);
+    if (in_.grad_error) load_transposed({in_.grad_error, 1, 1}, tile.rows, space.grad_error);
+    std::fill_n(space.grad_alpha, n * kTile, 0.0f);
+    for (Index i = 0; i < n; ++i)
+      for (Index k = 0; k < chart_dim; ++k)
+        for (Index quad = 0; 4 * quad < n_rows; ++quad)
+          std::memcpy(space.quads + i * chart_quads + quad * quad_lanes_ + 4 * k,
+                      codes + i * chart_codes + k * kTile + 4 * quad, 4 * sizeof(float));
+
+    for (Index column = 0; column < dim; column += kDecoderColumns) {
+      const Index n_columns = min(kDecoderColumns, dim - column);
+      load_transposed({in_.grad_x_hat + column, dim, n_columns}, tile.rows, space.g);
+      if (in_.grad_error) load_transposed({in_.x + column, dim, n_columns}, tile.rows, space.x);
+      const Index next_column = column + n_columns < dim ? column + n_columns : 0;
+      for (Index i = 0; i < n; ++i) {
+        const Index chart = task.first_chart + i;
+        expect_decoder(space.ahead, in_, i + 1 < n ? chart + 1 : task.first_chart, i + 1 < n ? column : next_column);
+        if (i == 0 && (next_column > 0 || tile.index + 1 < task.end_tile))
+          expect_rows(plan_.tile(tile.index + (next_column == 0)), next_column, space.ahead);
+        const auto find_dy = in_.grad_error ? &DecoderBackwardKernel::output_gradient<true>
+                                            : &DecoderBackwardKernel::output_gradient<false>;
+        (this->*find_dy)(chart, i, column, n_columns, codes + i * chart_codes, n_rows, space);
+        product({in_.dec_weight + (chart * dim + column) * chart_dim, 1, chart_dim, space.dy, chart_dim, n_columns, n_rows},
+                space.ahead, from_zero, Accumulate{grad_codes + i * chart_codes, column == 0});
+        add_sums(space.sums + i * chart_sums_ + column / 4 * sums_stride_, space.quads + i * chart_quads, n_columns,
+                 n_rows, space);
+      }
+    }
+
+    store_transposed(space.grad_alpha, tile.alpha_rows,
+                     {in_.grad_alpha + task.first_in_group, plan_.group_charts, n}, false);
+    for (Index code = 0; code < n * chart_dim; ++code) {
+      Vec total{};
+      for (Index at = code * kTile; at < code * kTile + n_rows; at += kLanes) {
+        const Vec grad = where_above(load(codes + at), Vec{}, load(grad_codes + at));
+        store(grad_codes + at, grad);
+        total += grad;
+      }
+      add_to(space.enc_bias + code * kLanes, total);
+    }
+  }
+
+  void expect_rows(const Tile& tile, Index column, Lookahead& ahead) const {
+    if (in_.dim < kDecoderColumns) return;
+    const Index n_columns = min(kDecoderColumns, in_.dim - column);
+    expect(ahead, Source{in_.grad_x_hat + column, in_.dim, n_columns}, tile.rows);
+    if (in_.grad_error) expect(ahead, Source{in_.x + column, in_.dim, n_columns}, tile.rows);
+  }
+
+  // Fills space.dy, and adds to the task's i-th chart's dalpha = g . y + g_e |y - x|^2.
+  template <bool kWithError>
+  void output_gradient(Index chart, Index i, Index column, Index n_columns, const float* codes, Index n_rows,
+                       Workspace& space) const {
+    decode(in_, chart, column, n_columns, codes, n_rows, space.ahead,
+           [floor = activation_floor(in_), g = space.g, x = space.x, dy = space.dy, grad_error = space.grad_error,
+            alpha = space.alpha + i * kTile,
+            grad_alpha = space.grad_alpha_part](Index out, Index lane, const auto& sums) INLINE_LAMBDA {
+             const Vec weight = load(alpha + lane), lowest = splat(floor);
+             const Vec error_weight = kWithError ? load(grad_error + lane) : Vec{}, twice = error_weight + error_weight;
+             Vec along{}, squared{};
+             each_out(out, sums, [&](Index o, Vec sum) INLINE_LAMBDA {
+               const Index at = o * kTile + lane;
+               const Vec y = larger(lowest, sum);
+               Vec upstream = load(g + at);
+               along += upstream * y;
+               if constexpr (kWithError) {
+                 const Vec miss = y - load(x + at);
+                 squared += miss * miss;
+                 upstream += twice * miss;
+               }
+               store(dy + at, where_above(y, lowest, weight * upstream));
+             });
+             add_to(grad_alpha + lane, kWithError ? along + error_weight * squared : along);
+           });
+    carry(space.grad_alpha_part, space.grad_alpha + i * kTile, kTile);
+  }
+
+  void add_sums(float* sums, const float* quads, Index n_columns, Index n_rows, Workspace& space) const {
+    product<QuadMultiplyAdd>({space.dy, kTile, 4, quads, n_columns, ceil_div(n_rows, 4), quad_lanes_, quad_lanes_},
+                             space.ahead, from_zero,
+                             [sums, stride = sums_stride_](Index out, Index lane, const Vec(&parts)[4]) INLINE_LAMBDA {
+                               add_to(sums + (out >> 2) * stride + lane, sum_quads(parts));
+                             });
+    for (Index column = 0; column < n_columns; column += 4) {
+      Vec parts[4] = {};
+      for (Index lane = 0; lane < n_rows; lane += kLanes)
+        UNROLL for (int j = 0; j < 4; ++j) parts[j] += load(space.dy + (column + j) * kTile + lane);
+      add_to(sums + (column >> 2) * sums_stride_ + quad_lanes_, sum_quads(parts));
+    }
+  }
+
+  // One chart's sums, in the parameters' own layout.
+  void write_sums(const float* __restrict sums, float* __restrict dec_weight, float* __restrict dec_bias) const {
+    const Index chart_dim = in_.chart_dim;
+    for (Index column = 0; column < in_.dim; column += 4, sums += sums_stride_)
+      with_constant<4>(in_.dim - column, [&](auto n_columns) INLINE_LAMBDA {
+        for (int j = 0; j < decltype(n_columns)::value; ++j) {
+          for (Index k = 0; k < chart_dim; ++k) dec_weight[(column + j) * chart_dim + k] = sums[4 * k + j];
+          float bias = 0;
+          UNROLL for (int part = j; part < kLanes; part += 4) bias += sums[quad_lanes_ + part];
+          dec_bias[column + j] = bias;
+        }
+      });
+  }
+
+  const MixBackward& in_;
+  const Plan& plan_;
+  float* const grad_codes_;
+  const Index quad_lanes_, sums_stride_, chart_sums_, task_charts_;
+};
+
+}  // namespace fastatlas

@@ -1,0 +1,77 @@
+// The Python module. It links against neither libtorch nor OpenMP, and uses Python's stable ABI, so one
+// build serves every version of both. setup.py compiles it once for each instruction set, named by MODULE.
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include "decoder_backward.h"
+#include "encoder_backward.h"
+#include "mix_forward.h"
+#include "overlap.h"
+#include "peak.h"
+
+namespace fastatlas {
+namespace {
+
+void mix_forward(const MixForward& in, Index n_threads) { MixForwardKernel(in, n_threads).run(); }
+
+void mix_backward(const MixBackward& in, Index n_threads) {
+  const Plan plan(in);
+  const Team team = team_for(in, n_threads);
+  const Buffer grad_codes(plan.codes_offset(plan.n_tiles()));
+  DecoderBackwardKernel(in, plan, grad_codes.data()).run(team);
+  EncoderBackwardKernel(in, plan, grad_codes.data()).run(team);
+}
+
+struct WithoutGil {
+  PyThreadState* state = PyEval_SaveThread();
+  ~WithoutGil() { PyEval_RestoreThread(state); }
+};
+
+// The Python arguments are the thread count, then the fields of Arguments.
+template <class Arguments, void (*kKernel)(const Arguments&, Index)>
+PyObject* call(PyObject*, PyObject* given) {
+  static_assert(sizeof(void*) == sizeof(Index));
+  constexpr Py_ssize_t kWords = 1 + sizeof(Arguments) / sizeof(Index);
+  if (PyTuple_Size(given) != kWords)
+    return PyErr_Format(PyExc_TypeError, "expected %zd integers, got %zd", kWords, PyTuple_Size(given));
+  Index words[kWords];
+  for (Py_ssize_t i = 0; i < kWords; ++i) words[i] = PyLong_AsLongLong(PyTuple_GetItem(given, i));
+  if (PyErr_Occurred()) return nullptr;
+  Arguments arguments;
+  std::memcpy(&arguments, words + 1, sizeof arguments);
+  try {
+    const WithoutGil released;
+    kKernel(arguments, words[0]);
+  } catch (const std::out_of_range& error) {
+    return PyErr_Format(PyExc_IndexError, "%s", error.what());
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+  return Py_BuildValue("");
+}
+
+PyObject* use_openmp(PyObject*, PyObject* address) {
+  openmp_parallel = reinterpret_cast<decltype(openmp_parallel)>(PyLong_AsVoidPtr(address));
+  return PyErr_Occurred() ? nullptr : Py_BuildValue("");
+}
+
+PyMethodDef methods[] = {
+    {"mix_forward", call<MixForward, mix_forward>, METH_VARARGS, nullptr},
+    {"mix_backward", call<MixBackward, mix_backward>, METH_VARARGS, nullptr},
+    {"overlap_forward", call<OverlapForward, overlap_forward>, METH_VARARGS, nullptr},
+    {"overlap_backward", call<OverlapBackward, overlap_backward>, METH_VARARGS, nullptr},
+    {"multiply_add_loop", call<MultiplyAddLoop, multiply_add_loop>, METH_VARARGS, nullptr},
+    {"use_openmp", use_openmp, METH_O, nullptr},
+    {},
+};
+
+}  // namespace
+}  // namespace fastatlas
+
+#define DEFINE_MODULE(name)                                                                \
+  PyMODINIT_FUNC PyInit_##name() {                                                         \
+    static PyModuleDef module{PyModuleDef_HEAD_INIT, #name, nullptr, 0, fastatlas::methods}; \
+    return PyModule_Create(&module);                                                       \
+  }
+#define DEFINE_EXPANDED(name) DEFINE_MODULE(name)
+DEFINE_EXPANDED(MODULE)

@@ -1,0 +1,87 @@
+"""Which backend runs, and what bad input is told."""
+
+import warnings
+
+import pytest
+import torch
+
+from fastatlas import ops, reference
+from fastatlas.ops import backends
+from tests.ops.oracle import call, problem
+
+
+def test_auto_is_fused_except_for_float64(fused):
+    rows = torch.ones(2, 3, device=fused.device)
+    assert backends.choose("auto", rows, 4) == ("cpu" if fused.interpreted else fused.backend)
+    assert backends.choose("auto", rows.double(), 4) == "reference"
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "reason"),
+    [
+        ((2, 3, 2, 2), torch.float64, "got torch.float64"),
+        ((2, 16385, 1, 1), torch.float32, "got D = 16385"),
+        ((2, 1, 4097, 1), torch.float32, "m = 4097"),
+        ((2, 1, 1, 129), torch.float32, "d = 129"),
+    ],
+)
+def test_a_named_backend_never_falls_back(fused, shape, dtype, reason):
+    arguments, _ = problem(*shape, dtype=dtype, device=fused.device)
+    with pytest.raises(RuntimeError, match=reason):
+        call(arguments, backend=fused.backend)
+    torch.testing.assert_close(call(arguments), call(arguments, module=reference))
+
+
+def test_triton_refuses_cpu_tensors_without_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(RuntimeError, match="needs GPU tensors"):
+        call(problem(2, 3, 2, 2)[0], backend="triton")
+
+
+def test_missing_kernels_warn_once(monkeypatch):
+    monkeypatch.setitem(backends._MISSING, "cpu", "they were not built")
+    monkeypatch.setattr(backends, "_warned", set())
+    arguments, _ = problem(2, 3, 2, 2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call(arguments)
+        call(arguments)
+    assert len(caught) == 1 and "not built" in str(caught[0].message)
+    assert backends.explain()["auto"]["cpu"] == "reference, because they were not built"
+    with pytest.raises(RuntimeError, match="not built"):
+        call(arguments, backend="cpu")
+
+
+@pytest.mark.parametrize("module", [ops, reference], ids=["ops", "reference"])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": torch.ones(4, 6)}, ValueError, r"x must have shape .* \[4, 5\], got \[4, 6\]"),
+        ({"x": torch.ones(4, 5).long()}, TypeError, "x must have a floating-point dtype, got torch.int64"),
+        ({"x": [[1.0]]}, TypeError, "x must be a torch.Tensor, got list"),
+        ({"alpha": torch.ones(4, 2)}, ValueError, r"alpha must have shape .* \[4, 3\], got \[4, 2\]"),
+        (
+            {"alpha": torch.ones(4, 3, device="meta")},
+            ValueError,
+            "alpha must be on x's device, cpu, got meta",
+        ),
+        ({"enc_weight": torch.ones(6, 5)}, ValueError, r"enc_weight must .* \[m, d, D\], got \[6, 5\]"),
+        ({"enc_bias": torch.ones(3, 2).half()}, TypeError, "enc_bias must have x's dtype"),
+        ({"dec_weight": torch.ones(3, 2, 5)}, ValueError, r"dec_weight must have shape \[m, D, d\]"),
+        ({"dec_bias": torch.ones(5)}, ValueError, r"dec_bias must have shape \[m, D\]"),
+        ({"charts": torch.ones(4, 3)}, TypeError, "charts must have dtype torch.int64"),
+        ({"charts": torch.ones(4, 2).long()}, ValueError, "charts must have shape alpha.shape"),
+        ({"charts": None}, TypeError, "charts must be a torch.Tensor"),
+        ({"decoder_activation": "gelu"}, ValueError, "decoder_activation must be one of"),
+    ],
+)
+def test_bad_arguments_are_named(module, change, error, message):
+    with pytest.raises(error, match=message):
+        call(problem(4, 5, 3, 2)[0] | change, module=module)
+
+
+def test_bad_backend_and_mask():
+    with pytest.raises(ValueError, match=r"backend must be one of .* got 'cuda'"):
+        ops.overlap(torch.ones(4, 3), backend="cuda")
+    with pytest.raises(ValueError, match=r"mask must have shape .* \[4\], got \[3\]"):
+        ops.overlap(torch.ones(4, 3), mask=torch.ones(3))
