@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fastatlas.layer import AtlasAutoencoder
+from fastatlas.topology.persistence import Integers
 from fastatlas.topology.reading import Betti, Topology
 
 
 class Checkpoint(NamedTuple):
-    """The layer after `step` updates. The losses are means over validation rows, in the data's units."""
+    """The layer after `step` updates. The losses are means over held-out inliers, in the data's units."""
 
     step: int
     reconstruction: float
@@ -27,7 +28,7 @@ class FitResult:
         unexplained_variance: squared error over variance, on held-out rows, outliers included.
         history: the losses and Betti numbers over training, from step 0.
         n_rows: how many rows the data has.
-        n_outliers: how many of them were set aside as outliers.
+        outliers: the positions, ascending, of the rows that were set aside; `n_outliers` counts them.
         dead_share: the share of the layer's charts that hold almost no rows.
         backend: the backend that computed the layer.
     """
@@ -37,6 +38,10 @@ class FitResult:
     unexplained_variance: float
     history: tuple[Checkpoint, ...] = field(repr=False)
     n_rows: int
-    n_outliers: int
+    outliers: Integers = field(repr=False)
     dead_share: float
     backend: str
+
+    @property
+    def n_outliers(self) -> int:
+        return len(self.outliers)

@@ -1,9 +1,26 @@
-"""Placing charts on data: centres by k-means, a temperature from their spacing, and a local PCA for each."""
+"""Placing charts on data: centres by k-means, a temperature from their spacing, and a local PCA for each.
 
+Rows here are centred and of rms radius 1. Random numbers come from a CPU generator of our own, so the
+caller's random state is untouched and a seed means the same on every device.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+_BLOCK_ELEMENTS = 1 << 20  # of a temporary: small enough to stay in cache, large enough to hide overheads
+_ROWS_PER_CENTRE = 256  # more would hardly move a centre
+_SEEDING_ROUNDS = 64
+_SEEDING_TRIALS = 3
+_LLOYD_FLOP = 6e11  # caps the iterations at thousands of charts
+_STARVED = 0.1  # of an even share
+# Float32 rounds a squared distance by about 1e-7, which must stay well under one unit of the logits.
+_LEAST_TEMPERATURE = 1e-5
+_CHARTS_PER_ROW = 8
+_LEAST_WEIGHT = 0.01
+_MARGIN = 4  # standard deviations: more clips fewer codes, less leaves 16-bit types more digits
 
 
 class Cover(NamedTuple):
@@ -21,31 +38,132 @@ class LocalCharts(NamedTuple):
     margins: Tensor  # [m, d]
 
 
-def find_cover(rows: Tensor, n_charts: int, seed: int) -> Cover:
-    """Cover float32 `rows` [N, D], centred and of rms radius 1."""
-    from sklearn.cluster import KMeans
-
-    found = KMeans(n_charts, n_init=1, random_state=seed).fit(rows.cpu().numpy()).cluster_centers_
-    centres = torch.from_numpy(found).to(rows)
-    nearest = torch.cdist(rows, centres).square().topk(min(2, n_charts), largest=False).values.mean(0)
-    return Cover(centres, max(float((nearest[-1] - nearest[0]) / 6 + nearest[0] / 12), 1e-6))
+def row_blocks(rows: Tensor, width: int) -> tuple[Tensor, ...]:
+    """Split `rows` so that a [block, width] temporary stays small."""
+    return rows.split(max(_BLOCK_ELEMENTS // width, 128))
 
 
-def local_charts(rows: Tensor, alpha: Tensor, chart_dim: int) -> LocalCharts:
-    """Each chart's PCA of `rows` [N, D], weighted by its column of `alpha` [N, m]."""
-    n_charts, dim = alpha.shape[1], rows.shape[1]
-    charts = LocalCharts(
-        rows.new_zeros(n_charts, dim),
-        rows.new_zeros(n_charts, chart_dim, dim),
-        rows.new_zeros(n_charts, chart_dim),
+def squared_distances(rows: Tensor, points: Tensor) -> Iterator[Tensor]:
+    """[block, n] for each block of `rows` [N, D] against `points` [n, D]. Rounding can leave them below 0."""
+    norms = points.square().sum(1)
+    for block in row_blocks(rows, len(points)):
+        yield torch.addmm(norms, block, points.T, alpha=-2).add_(block.square().sum(1, keepdim=True))
+
+
+def find_cover(rows: Tensor, n_charts: int, seed: int, weights: Tensor | None = None) -> Cover:
+    """Cover float32 `rows` [N, D] by k-means, with optional `weights` [N]."""
+    generator = torch.Generator().manual_seed(seed)
+    weights = rows.new_ones(len(rows)) if weights is None else weights
+    if len(rows) > (enough := max(_ROWS_PER_CENTRE * n_charts, 4096)):
+        chosen = torch.randperm(len(rows), generator=generator, device="cpu")[:enough].to(rows.device)
+        rows, weights = rows[chosen], weights[chosen]
+    centres = _seed_centres(rows, weights, n_charts, generator)
+    iterations = min(max(int(_LLOYD_FLOP / (2 * rows.numel() * n_charts)), 4), 10)
+    weighted = rows * weights[:, None]
+    for iteration in range(iterations):
+        nearest = [block.min(1) for block in squared_distances(rows, centres)]
+        labels = torch.cat([block.indices for block in nearest])
+        # Unlike index_add_, a sum over sorted bags repeats bit for bit on a GPU.
+        by_label, order = labels.sort(stable=True)
+        starts = torch.searchsorted(by_label, torch.arange(n_charts, device=rows.device))
+        mass = torch.nn.functional.embedding_bag(order, weights[:, None], starts, mode="sum")
+        sums = torch.nn.functional.embedding_bag(order, weighted, starts, mode="sum")
+        centres = torch.where(mass > 0, sums / mass, centres)
+        starved = mass[:, 0] < _STARVED * mass.mean()
+        if iteration < iterations - 2 and starved.any():
+            # Half way from a well-fed centre to one of its rows: on the row, it would win that row alone.
+            errors = torch.cat([block.values for block in nearest]).clamp(min=0)
+            donors = _draw(weights * errors * ~starved[labels], int(starved.sum()), generator)
+            centres[starved] = (rows[donors] + centres[labels[donors]]) / 2
+    return Cover(centres, _temperature(rows, weights, centres))
+
+
+def _draw(odds: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """`count` indices, in proportion to `odds` [N]."""
+    cumulative = odds.cpu().cumsum(0, dtype=torch.float64)
+    targets = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu") * cumulative[-1]
+    return torch.searchsorted(cumulative, targets).to(odds.device)
+
+
+def _seed_centres(rows: Tensor, weights: Tensor, n_charts: int, generator: torch.Generator) -> Tensor:
+    """Greedy k-means++, taking several centres a round so that thousands need no more rounds than dozens."""
+    norms = rows.square().sum(1)
+
+    def distances_from(indices: Tensor) -> Tensor:
+        return torch.addmm(norms, rows[indices], rows.T, alpha=-2).add_(norms[indices, None]).clamp_(min=0)
+
+    chosen = [_draw(weights, 1, generator)]
+    nearest = distances_from(chosen[0])[0]
+    remaining = n_charts - 1
+    while remaining:
+        # Centres of one round can't see each other, so a round adds few beside those already placed.
+        count = min(remaining, -(-n_charts // _SEEDING_ROUNDS), 1 + (n_charts - remaining) // 8)
+        candidates = _draw(weights * nearest, count * _SEEDING_TRIALS, generator)
+        distances = distances_from(candidates).clamp_(max=nearest)
+        best = (distances @ weights).view(count, -1).argmin(1)
+        best += _SEEDING_TRIALS * torch.arange(count, device=rows.device)
+        chosen.append(candidates[best])
+        nearest = distances[best].amin(0)
+        remaining -= count
+    return rows[torch.cat(chosen)]
+
+
+def _temperature(rows: Tensor, weights: Tensor, centres: Tensor) -> float:
+    """Soft enough that neighbouring cells overlap, and sharp enough that cells two apart hardly do."""
+    count = min(2, len(centres))
+    nearest = torch.cat(
+        [block.topk(count, largest=False).values for block in squared_distances(rows, centres)]
     )
-    for chart in range(n_charts):
-        weights, members = alpha[:, chart].topk(min(len(rows), 4 * len(rows) // n_charts + chart_dim))
-        weights = (weights + 1e-30) / (weights + 1e-30).sum()
-        charts.means[chart] = weights @ rows[members]
-        spread = weights.sqrt()[:, None] * (rows[members] - charts.means[chart])
-        _, deviations, directions = torch.linalg.svd(spread, full_matrices=False)
-        rank = min(chart_dim, len(deviations))
-        charts.bases[chart, :rank] = directions[:rank]
-        charts.margins[chart, :rank] = 4 * deviations[:rank]
-    return charts
+    first, second = (weights @ nearest / weights.sum())[[0, -1]].tolist()
+    return max(float((second - first) / 6 + first / 12), _LEAST_TEMPERATURE)
+
+
+def gated_charts(
+    rows: Tensor, logits: Callable[[Tensor], Tensor], n_charts: int, chart_dim: int
+) -> LocalCharts:
+    """Each chart's PCA of `rows` [N, D], weighted by a gate that maps [n, D] to `logits` [n, m]."""
+    per_row = min(_CHARTS_PER_ROW, n_charts)
+    top = [logits(block).softmax(1).topk(per_row) for block in row_blocks(rows, n_charts)]
+    weights = torch.cat([block.values for block in top]).to(rows.dtype)
+    members, rank = (weights >= _LEAST_WEIGHT * weights[:, :1]).nonzero().T
+    labels, order = torch.cat([block.indices for block in top])[members, rank].sort(stable=True)
+    weights, members = weights[members, rank][order], members[order]
+    counts = labels.bincount(minlength=n_charts)
+    starts = counts.cumsum(0) - counts
+
+    dim = rows.shape[1]
+    rank_limit = min(chart_dim, dim)
+    means = rows.new_zeros(n_charts, dim)
+    bases = rows.new_zeros(n_charts, chart_dim, dim)
+    deviations = rows.new_zeros(n_charts, chart_dim)
+    generator = torch.Generator().manual_seed(0)
+    probe = torch.randn(dim, min(dim, chart_dim + 8), generator=generator, device="cpu").to(rows)
+    # Charts of like size go together, padded to the largest of them with weight 0.
+    waiting = counts.argsort(descending=True, stable=True)
+    while len(waiting):
+        length = max(int(counts[waiting[0]]), 1)
+        size = max(_BLOCK_ELEMENTS // (max(length, probe.shape[1]) * dim), 1)
+        group, waiting = waiting[:size], waiting[size:]
+        offsets = torch.arange(length, device=rows.device)
+        slots = (starts[group, None] + offsets).clamp(max=len(members) - 1)
+        shares = weights[slots] * (offsets < counts[group, None])  # [group, length]
+        shares = shares / shares.sum(1, keepdim=True).clamp(min=torch.finfo(rows.dtype).tiny)
+        local = rows[members[slots]]
+        means[group] = (shares[:, None] @ local)[:, 0]
+        variances, axes = _principal_axes(
+            local.sub_(means[group, None]).mul_(shares.sqrt()[..., None]), probe
+        )
+        bases[group, :rank_limit] = axes[:, :rank_limit]
+        deviations[group, :rank_limit] = variances[:, :rank_limit].clamp(min=0).sqrt()
+    # A chart with few rows underestimates its spread.
+    return LocalCharts(means, bases, _MARGIN * torch.maximum(deviations, deviations.mean(0)))
+
+
+def _principal_axes(spread: Tensor, probe: Tensor) -> tuple[Tensor, Tensor]:
+    """Variances [B, q], falling, and axes [B, q, D] of `spread` [B, n, D], by iterating on `probe` [D, q]."""
+    basis = probe
+    for _ in range(1 if probe.shape[0] == probe.shape[1] else 3):
+        basis = torch.linalg.qr(((spread @ basis).mT @ spread).mT).Q
+    projected = (spread @ basis).double()
+    variances, rotation = torch.linalg.eigh(projected.mT @ projected)
+    return variances.flip(1).to(spread.dtype), (basis @ rotation.flip(2).to(spread.dtype)).mT

@@ -15,9 +15,9 @@ Betti = tuple[int, int, int]
 Window = tuple[float, float]
 
 DEFAULT_WINDOW = (1e-6, 1e-3)
-_SMALLEST_TAU = 1e-12
+SMALLEST_TAU = 1e-12
 _LARGEST_TAU = 0.7
-_DEAD_MASS = 0.1  # of an even share
+_DEAD_MASS = 0.05  # of an even share
 _WINDOW_SAMPLES = 41
 _CURVE_SAMPLES = 200
 
@@ -65,7 +65,7 @@ def read_topology(W: Tensor | ArrayLike, *, window: Window = DEFAULT_WINDOW) -> 
     """Read (b0, b1, b2) from the overlaps W [m, m], as the commonest answer for thresholds in `window`."""
     if len(window) != 2 or not 0 < window[0] <= window[1] < 1:
         raise ValueError(f"window must be (low, high) with 0 < low <= high < 1, got {window!r}")
-    return Filtration(W, floor=min(window[0], _SMALLEST_TAU)).read(window)
+    return Filtration(W, floor=min(window[0], SMALLEST_TAU)).read(window)
 
 
 def thresholds(window: Window, count: int) -> Floats:
@@ -77,21 +77,27 @@ def thresholds(window: Window, count: int) -> Floats:
 class Filtration:
     """The nerves of one overlap matrix at every relative threshold down to `floor`."""
 
-    def __init__(self, W: Tensor | ArrayLike, floor: float = _SMALLEST_TAU) -> None:
+    def __init__(self, W: Tensor | ArrayLike, floor: float) -> None:
         overlaps = as_overlap_matrix(W)
         mass = overlaps.diagonal()
         live = (mass > 0) & (mass >= _DEAD_MASS * mass.mean())
         divisor = np.where(live, mass, np.inf)
-        self.relative = overlaps / np.minimum.outer(divisor, divisor)
-        self.relative[~live] = self.relative[:, ~live] = 0
-        np.minimum(self.relative, 1, out=self.relative)
+        overlaps /= np.minimum.outer(divisor, divisor)
+        self.relative = np.minimum(overlaps, 1, out=overlaps)
         self.charts = np.flatnonzero(live)
         self.persistence: Persistence = flag_persistence(self.relative[np.ix_(live, live)], floor)
         self._floor = floor
 
+    def affordable(self, window: Window) -> Window:
+        """`window` or, if the nerve is too dense there, the part of it or the one threshold nearest to it."""
+        if self.persistence.covers(*window):
+            return window
+        floor = min(self.persistence.floor, float(np.nextafter(1, 0)))
+        return floor, max(floor, window[1])
+
     def read(self, window: Window) -> Topology:
         persistence = self.persistence
-        if not persistence.covers(*window):
+        if self.affordable(window) != window:
             raise ValueError(
                 f"W's nerve is too dense to read below a relative threshold of {persistence.floor:.3g}, and "
                 f"the window reaches {window[0]:.3g}; use a higher window, a sharper gate or fewer charts"
@@ -117,7 +123,7 @@ class Filtration:
             charts=self.charts,
             barcode=persistence.bars,
             curve=BettiCurve(curve_tau, persistence.betti(curve_tau)),
-            nerve=Nerve(self.relative, relative_tau),
+            nerve=Nerve(self.relative, relative_tau, charts=self.charts),
         )
 
     def _warnings(self, window: Window, agreement: float, complete: bool) -> tuple[str, ...]:

@@ -1,0 +1,144 @@
+"""The rows of one fit: a bounded sample, split and cleared of outliers, and further passes over the rest."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastatlas._precision import without_autocast
+from fastatlas.fitting.neighbours import Support, find_neighbours
+from fastatlas.fitting.source import Data, Sample, Source
+from fastatlas.layer.placement import Cover, row_blocks
+
+BATCH_ROWS = 256
+MIN_ROWS = 20
+_SAMPLE_ROWS = 1 << 17
+_SAMPLE_ELEMENTS = 1 << 25  # 128 MB
+_ROWS_PER_CHART = 16  # kept whatever memory they take
+_MAX_HELD_OUT = 2048
+_REFERENCE_ROWS = 4096  # neighbours cost the square of this
+_WITNESS_ROWS = 8192
+_EPOCHS_PER_SAMPLE = 2
+_MAX_OUTLIER_SHARE = 0.25
+_FLOAT32_DIGITS_LEFT = 1e-4  # the data's spread over its size, below which rounding shows
+
+
+class Dataset:
+    """Reads the data once, and holds what the fit needs of it.
+
+    Attributes:
+        held_out: rows that no placement or training sees, outliers included; `validation` is its inliers.
+        training: the sample's other inliers.
+        witnesses: inliers of both kinds, enough to estimate W from.
+        neighbours: those of a few thousand training rows, in the frame; `inliers` flags them.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        chart_dim: int,
+        min_charts: int,
+        device: torch.device | str | None,
+        rng: np.random.Generator,
+    ) -> None:
+        self._source = Source(data)
+        self._sample_size = (_SAMPLE_ROWS, _SAMPLE_ELEMENTS, max(_ROWS_PER_CHART * min_charts, _WITNESS_ROWS))
+        rows, positions = self._source.sample(*self._sample_size, rng)
+        self.n_rows, self.dim = self._source.n_rows, self._source.dim
+        self.device = self._source.device if device is None else torch.device(device)
+        if self.n_rows < MIN_ROWS:
+            raise ValueError(f"data must have at least {MIN_ROWS} rows, got {self.n_rows}")
+        if chart_dim > self.dim:
+            raise ValueError(f"chart_dim must be at most the data's width, D = {self.dim}, got {chart_dim}")
+        self._fits_in_sample = len(rows) == self.n_rows
+        n_held_out = min(len(rows) // 10, _MAX_HELD_OUT)
+        self._held_out_positions = positions[:n_held_out]
+        rows = rows.to(self.device)
+
+        with without_autocast(self.device):
+            self._centre, self._scale = _robust_frame(rows[n_held_out:][:_WITNESS_ROWS])
+            self.neighbours = find_neighbours(self.in_frame(rows[n_held_out:][:_REFERENCE_ROWS]))
+            self._support: Support | None = Support(self.neighbours, chart_dim)
+            inside = self._is_inlier(rows)
+        if inside.float().mean() < 1 - _MAX_OUTLIER_SHARE:  # then they are no outliers, but the data itself
+            self._support, inside = None, torch.ones_like(inside)
+        self.inliers = inside[n_held_out:][:_REFERENCE_ROWS]
+        self.held_out = rows[:n_held_out].clone()
+        self.validation = self.held_out[inside[:n_held_out]] if inside[:n_held_out].any() else self.held_out
+        self.training = rows[n_held_out:][inside[n_held_out:]]
+        if len(self.training) < min_charts:
+            raise ValueError(
+                f"n_charts and top_k must be at most the {len(self.training)} rows that are left for training, "
+                f"got {min_charts}"
+            )
+        n_witnesses = self._sample_size[2]
+        self.witnesses = rows[:n_witnesses][inside[:n_witnesses]]
+        self.held_out_variance = _variance(self.held_out, self.training.mean(0))
+
+    def in_frame(self, rows: Tensor) -> Tensor:
+        return (rows - self._centre).div_(self._scale)
+
+    def in_data_units(self, cover: Cover) -> Cover:
+        return Cover(cover.centres * self._scale + self._centre, cover.temperature * self._scale**2)
+
+    def _is_inlier(self, rows: Tensor) -> Tensor:
+        if self._support is None:
+            return torch.ones(len(rows), dtype=torch.bool, device=rows.device)
+        return torch.cat(
+            [self._support.contains(self.in_frame(block)) for block in row_blocks(rows, self.dim)]
+        )
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Tensor]:
+        """Training batches without end. Data larger than the sample is sampled afresh every few epochs."""
+        rows = self.training
+        while True:
+            for _ in range(_EPOCHS_PER_SAMPLE):
+                order = torch.from_numpy(rng.permutation(len(rows))).to(self.device)
+                for chosen in order.tensor_split(max(round(len(rows) / BATCH_ROWS), 1)):
+                    yield rows[chosen]
+            if not self._fits_in_sample:
+                rows = self._training_rows(self._source.sample(*self._sample_size, rng))
+
+    def _training_rows(self, sample: Sample) -> Tensor:
+        rows = sample.rows.to(self.device)
+        unseen = torch.from_numpy(np.isin(sample.positions, self._held_out_positions)).to(self.device)
+        return rows[self._is_inlier(rows) & ~unseen]
+
+    def all_inliers(self, outliers: list[Tensor]) -> Iterator[Tensor]:
+        """A fresh pass over all the data, which appends the outliers' positions to `outliers`."""
+        start = 0
+        for batch in self._source:
+            batch = batch.to(self.device)
+            inside = self._is_inlier(batch)
+            outliers.append(start + (~inside).nonzero()[:, 0].cpu())
+            start += len(batch)
+            yield batch[inside]
+
+    def warnings(self, n_outliers: int) -> list[str]:
+        warnings = []
+        if n_outliers > self.n_rows / 50:
+            warnings.append(
+                f"{n_outliers:,} of {self.n_rows:,} rows were set aside as outliers. Look at them: a real "
+                "part of the data goes the same way if it has very few rows."
+            )
+        if self._scale < _FLOAT32_DIGITS_LEFT * float(self._centre.norm()):
+            warnings.append("The rows differ only in the last digits of float32. Subtract their mean first.")
+        return warnings
+
+
+def _robust_frame(rows: Tensor) -> tuple[Tensor, float]:
+    """The mean and the rms radius, leaving out rows so far away that they would decide both."""
+    distances = (rows - rows.median(0).values).double().norm(dim=1)
+    if not distances.any():
+        raise ValueError("data must vary, got rows that are all the same")
+    near = rows[distances <= 4 * distances[distances > 0].quantile(0.75)]
+    centre = near.mean(0)
+    scale = _variance(near, centre) ** 0.5
+    if scale < 1e-15:
+        raise ValueError(f"data must vary by at least 1e-15 for float32 to hold its errors, got {scale:g}")
+    return centre, scale
+
+
+def _variance(rows: Tensor, centre: Tensor) -> float:
+    return float((rows - centre).double().square().sum(1).mean())

@@ -1,0 +1,132 @@
+"""`fit`: from data to a trained atlas and its Betti numbers."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from fastatlas import _checks
+from fastatlas._precision import without_autocast
+from fastatlas.fitting.dataset import Dataset
+from fastatlas.fitting.gate_choice import choose_gate
+from fastatlas.fitting.result import FitResult
+from fastatlas.fitting.source import Data
+from fastatlas.fitting.survey import Survey
+from fastatlas.fitting.training import default_steps, mean_losses, train
+from fastatlas.layer import AtlasAutoencoder, OverlapTracker
+from fastatlas.layer.placement import row_blocks
+from fastatlas.ops import backends
+from fastatlas.topology.reading import SMALLEST_TAU, Betti, Filtration, Topology, Window
+
+
+def fit(
+    data: Data,
+    chart_dim: int,
+    *,
+    n_charts: int | None = None,
+    steps: int | None = None,
+    top_k: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    device: torch.device | str | None = None,
+    backend: str = "auto",
+) -> FitResult:
+    """Fit an atlas to `data`, and read the data's Betti numbers from how its charts overlap.
+
+    Args:
+        data: an array, tensor or memory-mapped file [..., D], or a re-iterable stream of such batches.
+        chart_dim: d, the dimension of the manifold. Take the largest if its pieces differ.
+        n_charts: m. By default, as few as show the shape that finer covers find.
+        steps: training steps. By default, from the data's size. 0 only places the charts.
+        top_k: route each row to this many charts.
+        seed: the same seed and data give the same result. The global random state is left alone.
+        progress: show a progress bar on standard error.
+        device: where to fit. By default, where the data is.
+        backend: as for `AtlasAutoencoder`.
+    """
+    _checks.positive_int("chart_dim", chart_dim)
+    for name, size in (("n_charts", n_charts), ("top_k", top_k)):
+        if size is not None:
+            _checks.positive_int(name, size)
+    if steps is not None:
+        _check_count("steps", steps)
+    _check_count("seed", seed)
+    if n_charts is not None and top_k is not None and top_k > n_charts:
+        raise ValueError(f"top_k must be at most n_charts = {n_charts}, got {top_k}")
+    _checks.one_of("backend", backend, backends.BACKENDS)
+
+    rng = np.random.default_rng(seed)
+    with (
+        torch.inference_mode(False),
+        tqdm(desc="Reading", unit="step", disable=not progress, leave=False) as bar,
+    ):
+        dataset = Dataset(data, chart_dim, n_charts or top_k or 1, device, rng)
+        with torch.no_grad(), without_autocast(dataset.device):
+            bar.set_description("Covering")
+            survey = Survey(dataset, chart_dim, backend, rng)
+            cover, window = choose_gate(dataset, survey, chart_dim, n_charts, top_k, backend, rng)
+            # Built without values, since `initialize` sets them all and must not draw on the global seed.
+            layer = AtlasAutoencoder(
+                dataset.dim, len(cover.centres), chart_dim, top_k=top_k, track_overlap=True, backend=backend,
+                device="meta", dtype=torch.float32,
+            ).to_empty(device=dataset.device).eval()  # fmt: skip
+            layer.initialize(dataset.training, cover=dataset.in_data_units(cover))
+
+        def read_betti() -> Betti:
+            return _read(_overlaps(layer, [dataset.witnesses]).compute(), window, window[0]).betti
+
+        steps = default_steps(dataset.n_rows, layer) if steps is None else steps
+        bar.set_description("Training")
+        bar.reset(steps)
+        with torch.enable_grad(), without_autocast(dataset.device):
+            history = train(
+                layer, dataset.batches(rng), steps, dataset.validation, read_betti, survey.betti, bar
+            )
+
+            bar.set_description("Reading the topology")
+            outliers: list[Tensor] = []
+            tracker = _overlaps(layer, dataset.all_inliers(outliers))
+            error = mean_losses(layer, dataset.held_out)[0]
+        assert layer.overlap is not None
+        layer.overlap.load_state_dict(tracker.state_dict())
+        topology = _read(tracker.compute(), window, SMALLEST_TAU)
+
+    positions = torch.cat(outliers).numpy()
+    doubts = survey.doubts_about(topology.betti, layer)
+    warnings = (*doubts, *topology.warnings, *dataset.warnings(len(positions)))
+    return FitResult(
+        layer=layer,
+        topology=dataclasses.replace(topology, reliable=not doubts, warnings=warnings),
+        unexplained_variance=error / dataset.held_out_variance,
+        history=history,
+        n_rows=dataset.n_rows,
+        outliers=positions,
+        dead_share=1 - len(topology.charts) / layer.n_charts,
+        backend=backends.choose(backend, dataset.held_out, layer.n_charts, chart_dim, dataset.dim),
+    )
+
+
+def _check_count(name: str, value: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < 0:
+        raise ValueError(f"{name} must be at least 0, got {value}")
+
+
+@torch.no_grad()
+def _overlaps(layer: AtlasAutoencoder, batches: Iterable[Tensor]) -> OverlapTracker:
+    tracker = OverlapTracker(layer.n_charts, backend=layer.backend, device=layer.scale.device)
+    for batch in batches:
+        for block in row_blocks(batch, layer.n_charts):
+            logits, charts = layer._logits(block)
+            tracker.update(logits.softmax(1), charts=charts)
+    return tracker
+
+
+def _read(overlaps: Tensor, window: Window, floor: float) -> Topology:
+    """Read in the window or, if the nerve is too dense there, as near to it as can be afforded."""
+    filtration = Filtration(overlaps, floor)
+    return filtration.read(filtration.affordable(window))

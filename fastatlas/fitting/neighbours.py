@@ -1,0 +1,101 @@
+"""What rows' nearest neighbours tell: which rows are outliers, and which gaps are only chance.
+
+Every test is relative to a row's own neighbours, so that a sparse part of the data counts like a dense one.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastatlas.layer.placement import row_blocks, squared_distances
+
+# The widest gap among n random rows would hold about log n of them. Twice that reaches across it.
+_NEIGHBOURS = 16
+_DENSITY_RANK = 10  # so the smallest cluster that counts as data has about this many rows
+_BULK = 0.75  # the quantile that stands for the data, so outliers may be up to about a fifth of the rows
+_BACKGROUND = 2.5  # a row this many times farther from its neighbours than the bulk is in empty space
+_FINE = 0.15  # of the data's radius: rows that are closer together than this are never background
+_FLAT = 0.1  # the share of a neighbourhood's variance that may lie off its plane
+_STRAY = 1.5  # a row this many times farther from its neighbours than they are from theirs stands off them
+_REACH = 1.25
+_ROUNDING = 1e-5  # of float32 squared distances between rows of about unit length
+
+
+class Neighbours(NamedTuple):
+    rows: Tensor  # [n, D], centred and scaled, in random order
+    indices: Tensor  # [n, k], nearest first
+    distances: Tensor  # [n, k]
+
+
+def find_neighbours(rows: Tensor) -> Neighbours:
+    count = min(_NEIGHBOURS + 1, len(rows))
+    found = [block.topk(count, largest=False) for block in squared_distances(rows, rows)]
+    distances = torch.cat([block.values[:, 1:] for block in found]).clamp(min=_ROUNDING).sqrt()
+    return Neighbours(rows, torch.cat([block.indices[:, 1:] for block in found]), distances)
+
+
+class Support:
+    """Where the data lies: a union of balls around its core rows. Whatever is outside is an outlier.
+
+    A core row is about as close to its neighbours as they are to theirs. If it is far sparser than the
+    bulk, its neighbourhood must also look like a `chart_dim`-plane, which a thin limb does and clutter does not.
+    """
+
+    def __init__(self, neighbours: Neighbours, chart_dim: int) -> None:
+        rows, indices, distances = neighbours
+        radius = distances[:, :_DENSITY_RANK][:, -1]
+        usual = radius[indices].median(1).values
+        sparse = radius > (_BACKGROUND * radius.quantile(_BULK)).clamp(min=_FINE)
+        # Clutter beside the data has other clutter for neighbours too, so the densest of them judge it.
+        core = radius <= torch.where(
+            sparse, _BACKGROUND * radius[indices].quantile(0.2, dim=1), _STRAY * usual
+        )
+        tested = sparse & core
+        core[tested] = _is_flat(rows[indices[tested]] - rows[tested, None], chart_dim)
+        core &= ~sparse | (core[indices].float().mean(1) >= 0.5)  # or it was flat by chance
+        reach = _REACH * torch.minimum(radius, usual)[core]
+        self._points = rows[core]
+        # A gap that is common elsewhere in the data makes no outlier beside a dense part either.
+        self._squared_reach = reach.clamp(min=reach.quantile(0.9)).square()
+
+    def contains(self, rows: Tensor) -> Tensor:
+        """[N] bool, for `rows` [N, D]."""
+        outside = torch.arange(len(rows), device=rows.device)
+        # The first few balls hold most rows, and the later ones see only those that are left.
+        for points, reach in zip(self._points.split(256), self._squared_reach.split(256), strict=True):
+            gaps = [block.sub_(reach).amin(1) for block in squared_distances(rows[outside], points)]
+            outside = outside[~(torch.cat(gaps) <= 0)]
+        inside = torch.ones(len(rows), dtype=torch.bool, device=rows.device)
+        inside[outside] = False
+        return inside
+
+
+def _is_flat(offsets: Tensor, chart_dim: int) -> Tensor:
+    """[n] bool, for the offsets [n, k, D] from n rows to their neighbours."""
+    variances = torch.linalg.svdvals(offsets).square()
+    # With no dimension to spare, anything would be flat.
+    plane = min(chart_dim, offsets.shape[2] - 1, offsets.shape[1] // 3)
+    return variances[:, plane:].sum(1) <= _FLAT * variances.sum(1)
+
+
+def gap_fillers(neighbours: Neighbours, inliers: Tensor) -> Tensor:
+    """Points [n / 2, D] in the widest gaps between rows that count each other as neighbours.
+
+    Such a gap is no wider than chance makes them at that density, so it is no hole in the shape.
+    """
+    rows, indices, distances = neighbours
+    radius = distances[:, -1]
+    mutual = inliers[:, None] & inliers[indices] & (distances <= radius[indices])
+    widths, midpoints = [], []
+    for block in row_blocks(torch.arange(len(rows), device=rows.device), indices.shape[1] * rows.shape[1]):
+        offsets = rows[indices[block]] - rows[block, None]
+        products = offsets @ offsets.mT  # [block, k, k]
+        norms = products.diagonal(dim1=1, dim2=2)
+        # From the midpoint of offset a, the row and its neighbours b lie at |a|^2 / 4 + (0, |b|^2 - a.b).
+        clearance = norms / 4 + (norms[:, None] - products).amin(2).clamp(max=0)
+        width, best = (clearance * mutual[block]).max(1)
+        widths.append(width / radius[block].square())
+        midpoints.append((rows[block] + rows[indices[block, best]]) / 2)
+    width, widest = torch.cat(widths).topk(len(rows) // 2)
+    return torch.cat(midpoints)[widest[width > 0]]
