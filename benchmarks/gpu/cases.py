@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
 
 
 def make_inputs(case: Case, device: str, seed: int = 0) -> Inputs:
-    """Random inputs. Rows and weights lie on a grid, so that rounding moves nothing across a ReLU's corner."""
+    """Random inputs. Rows and weights lie on a grid, so rounding moves nothing across a ReLU's corner."""
     generator = None if device == "meta" else torch.Generator(device).manual_seed(seed)
     dtype = getattr(torch, case.dtype)
     n_rows, dim, n_charts, chart_dim = case.n_rows, case.dim, case.n_charts, case.chart_dim

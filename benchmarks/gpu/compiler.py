@@ -5,6 +5,7 @@ A stand-in driver lets the launchers run on meta tensors. Use it in a process wi
 
 import argparse
 import contextlib
+import functools
 import re
 import subprocess
 from collections.abc import Callable, Iterator
@@ -20,13 +21,8 @@ from triton.runtime.cache import get_cache_manager
 from benchmarks.gpu.cases import SHAPES, Case, make_inputs, overlap_step, step
 from fastatlas_kernels.triton.config import Tile
 
-# Each target, and the bytes of shared memory that one program may use on it.
-TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 166_912),
-    "sm_89": (GPUTarget("cuda", 89, 32), 101_376),
-    "sm_90": (GPUTarget("cuda", 90, 32), 232_448),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 65_536),
-}
+# The bytes of shared memory that one program may use.
+TARGETS = {"sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "gfx942": 65_536}
 _PER_ELEMENT = ("forward", "decode", "backward_codes", "backward_decoder", "routed_weights")
 
 
@@ -96,21 +92,23 @@ class _Driver:
     """As much of a Triton driver as compiling and launching ask for. A launch is only noted."""
 
     def __init__(self, arch: str) -> None:
-        self.arch = arch
+        nvidia = arch.startswith("sm_")
+        self.target = GPUTarget("cuda", int(arch[3:]), 32) if nvidia else GPUTarget("hip", arch, 64)
+        self.shared = TARGETS.get(arch, TARGETS["sm_89" if nvidia else "gfx942"])
         self.utils = self
         self.launches: list[Launch] = []
 
     def get_current_device(self) -> int:
-        return 1000 + list(TARGETS).index(self.arch)  # Triton caches by device: stay clear of real ones
+        return id(self)  # Triton keeps compiled kernels by device
 
     def get_current_stream(self, device: int) -> int:
         return 0
 
     def get_current_target(self) -> GPUTarget:
-        return TARGETS[self.arch][0]
+        return self.target
 
     def get_device_properties(self, device: int) -> dict[str, int]:
-        return {"max_shared_mem": TARGETS[self.arch][1]}
+        return {"max_shared_mem": self.shared}
 
     def load_binary(self, *binary: object) -> tuple[None, int, int, int, int]:
         return None, 0, 0, 0, 1024  # no module to unload, a function, registers, spills, most threads
@@ -120,13 +118,13 @@ class _Driver:
         return lambda x, y, z, *arguments: self.launches.append(Launch((x, y, z), tile, metadata))
 
 
-_DRIVERS = {arch: _Driver(arch) for arch in TARGETS}
+_driver = functools.cache(_Driver)
 
 
 @contextlib.contextmanager
 def pretend(arch: str) -> Iterator[list[Launch]]:
     """Collect the launches made inside. One that needs too much shared memory raises, as on the GPU."""
-    driver = _DRIVERS[arch]
+    driver = _driver(arch)
     driver.launches = []
     triton.runtime.driver.set_active(driver)
     try:

@@ -142,7 +142,7 @@ def backward_decoder(
     weights: Weights,
     problem: Problem,
 ) -> tuple[Tensor, Tensor]:
-    """The float32 gradients of dec_weight and dec_bias, with a leading axis of slices."""
+    """The gradients of dec_weight and dec_bias, with a leading axis of slices."""
     n_rows, tile = x.shape[0], tile_for("backward_decoder", problem)
     groups, blocks = cdiv(problem.n_charts, tile.charts), cdiv(problem.dim, tile.cols)
     length = slice_rows(n_rows, groups * blocks, tile, tile.rows)
@@ -153,8 +153,9 @@ def backward_decoder(
     factors[:, n_rows:] = 0
     if grad_error is not None:
         factors[-1, :n_rows] = grad_error
-    grad_weight = alpha.new_empty(n_slices, *weights.dec_weight.shape)
-    grad_bias = alpha.new_empty(n_slices, *weights.dec_bias.shape)
+    like = x if n_slices == 1 else alpha  # one slice is the gradient itself; several stay float32
+    grad_weight = like.new_empty(n_slices, *weights.dec_weight.shape)
+    grad_bias = like.new_empty(n_slices, *weights.dec_bias.shape)
     backward_decoder_kernel[groups, blocks, n_slices](
         grad_x_hat, x, factors, codes, weights.dec_weight, weights.dec_bias,
         grad_weight, grad_bias, n_rows, length, problem, tile, **tile.options,

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -48,7 +48,8 @@ class Tile:
     warps: int = 4
     stages: int = 3
     bias_by_dot: bool = False
-    programs: int = 1  # the grid that fills the GPU: work is split further only to reach it
+    # The grid that fills the GPU: work is split further only to reach it. No kernel is compiled for it.
+    programs: int = field(default=1, repr=False, compare=False)
 
     @property
     def options(self) -> dict[str, int]:
@@ -98,25 +99,32 @@ def dot_precision(dtype: torch.dtype) -> str:
     return "tf32" if architecture().startswith(("sm_", "gfx942")) else "ieee"
 
 
-@functools.cache
-def table(arch: str) -> dict[str, Tile]:
-    """The default tiles fit sm_89's shared memory. Every AMD card takes gfx942's, which fit 64 KiB."""
-    tables = json.loads(TABLE_PATH.read_text(encoding="utf-8"))
-    entries = tables["default"] | tables.get("gfx942" if arch.startswith("gfx") else arch, {})
+def read_table(path: Path, arch: str) -> dict[str, Tile]:
+    """The default tiles fit sm_89's shared memory. Every AMD card starts from gfx942's, which fit 64 KiB."""
+    tables = json.loads(path.read_text(encoding="utf-8"))
+    entries = tables["default"] | (tables["gfx942"] if arch.startswith("gfx") else {}) | tables.get(arch, {})
     return {key: Tile(**fields) for key, fields in entries.items()}
 
 
-def full_key(kernel: str, problem: Problem) -> str:
-    size = next(size for size in (16, 64, 128) if problem.chart_dim <= size)
-    return f"{kernel} {'half' if problem.half else 'float'} d{size}" + " error" * problem.with_error
+@functools.cache
+def table(arch: str) -> dict[str, Tile]:
+    return read_table(TABLE_PATH, arch)
+
+
+def full_key(kernel: str, half: bool, chart_dim: int, with_error: bool) -> str:
+    size = next(size for size in (16, 64, 128) if chart_dim <= size)
+    return f"{kernel} {'half' if half else 'float'} d{size}" + " error" * with_error
+
+
+def look_up(arch: str, key: str) -> Tile:
+    while key not in table(arch):
+        key = key[: key.rindex(" ")]
+    return table(arch)[key]
 
 
 @functools.lru_cache(maxsize=4096)
 def _fitted(arch: str, kernel: str, problem: Problem) -> Tile:
-    key = full_key(kernel, problem)
-    while key not in table(arch):
-        key = key[: key.rindex(" ")]
-    tile = table(arch)[key]
+    tile = look_up(arch, full_key(kernel, problem.half, problem.chart_dim, problem.with_error))
     return replace(
         tile,
         cols=min(tile.cols, dot_side(problem.dim)),

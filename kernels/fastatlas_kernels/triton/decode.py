@@ -93,7 +93,8 @@ def decode(
     n_rows, blocks = x.shape[0], cdiv(problem.dim, tile.cols)
     errors = alpha.new_empty(n_rows, blocks) if problem.with_error else None
     decode_kernel[(cdiv(n_rows, tile.rows) * blocks,)](
-        x, alpha, codes, weights.dec_weight, weights.dec_bias, x_hat, residual, errors, n_rows, problem, tile, **tile.options
+        x, alpha, codes, weights.dec_weight, weights.dec_bias, x_hat, residual, errors,
+        n_rows, problem, tile, **tile.options,
     )  # fmt: skip
     if errors is not None:
         torch.sum(errors, 1, out=error)

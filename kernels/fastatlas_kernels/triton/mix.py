@@ -56,9 +56,18 @@ def mix_outputs(
 
 
 def _through_bands(
-    codes: Tensor, weight: Tensor, bias: Tensor | None, charts: Tensor, plan: Tensor, alpha: Tensor | None, x: Tensor,
-    output: Tensor, residual: Tensor | None, error: Tensor | None, problem: Problem,
-) -> None:  # fmt: skip
+    codes: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    charts: Tensor,
+    plan: Tensor,
+    alpha: Tensor | None,
+    x: Tensor,
+    output: Tensor,
+    residual: Tensor | None,
+    error: Tensor | None,
+    problem: Problem,
+) -> None:
     """Sum each row's k chart outputs. Different programs make them, so without atomics they pass through
     memory: a band of columns at a time, in place of an [N, k, D] tensor."""
     tile = tile_for("routed_expand", problem)

@@ -1,4 +1,4 @@
-"""Add the slices' overlap sums in a fixed order. One sum serves (i, j) and (j, i), so W is exactly symmetric."""
+"""Add the slices' overlap sums in order. One sum serves (i, j) and (j, i), so W is exactly symmetric."""
 
 import triton
 import triton.language as tl

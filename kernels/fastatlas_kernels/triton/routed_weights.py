@@ -110,8 +110,8 @@ def routed_weights(
     grads = Weights(*(weight.new_empty(weight.shape) for weight in weights))
     parts = Weights(*(alpha.new_empty(2 * n_windows, *weight.shape[1:]) for weight in weights))
     routed_weights_kernel[count_runs(x.shape[0], length, problem), blocks](
-        grad_x_hat, grad_error, x, alpha, charts, plan, codes, grad_codes, weights.dec_weight, weights.dec_bias,
-        *grads, *parts, length, problem, tile, **tile.options,
+        grad_x_hat, grad_error, x, alpha, charts, plan, codes, grad_codes, weights.dec_weight,
+        weights.dec_bias, *grads, *parts, length, problem, tile, **tile.options,
     )  # fmt: skip
     finish(charts, plan, parts, grads, length, problem)
     return grads

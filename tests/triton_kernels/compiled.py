@@ -1,0 +1,119 @@
+"""Checks on compiled kernels. They need no GPU, but a process without the interpreter.
+
+test_compiled.py runs a sample. For every tile of every table, which takes about half an hour of one core:
+
+    python -m tests.triton_kernels.compiled everything [TARGET ...]
+"""
+
+import itertools
+import re
+import sys
+from dataclasses import replace
+
+import torch
+
+from benchmarks.gpu.cases import SHAPES, Case
+from benchmarks.gpu.compiler import TARGETS, compile_overlap, compile_step
+from fastatlas_kernels.interface import MAX_CHART_DIM, MAX_CHARTS, MAX_DIM
+
+DOT_KERNELS = {
+    "forward",
+    "encode",
+    "decode",
+    "expand",
+    "backward_codes",
+    "backward_decoder",
+    "routed_weights",
+}
+
+
+def assert_launchable(arch, launches):
+    for launch in launches:
+        assert launch.metadata.shared <= TARGETS[arch], launch
+        assert 0 < launch.grid[0] < 2**31 and 0 < min(launch.grid) and max(launch.grid[1:]) < 2**16, launch
+        assert "tt.atomic" not in launch.artifact("ttir").read_text(), launch.name
+
+
+def assert_clean(arch, launches):
+    assert_launchable(arch, launches)
+    for launch in launches:
+        code = launch.code()
+        assert code.spilled == 0, f"{arch} {launch.name} {launch.tile} spills {code.spilled} bytes"
+        if launch.name not in DOT_KERNELS:
+            continue
+        # Hopper's wgmma needs 64 rows and four warps; the transposed kernels' rows are their columns.
+        height = (
+            launch.tile.cols if launch.name in ("backward_decoder", "routed_weights") else launch.tile.rows
+        )
+        wgmma = arch == "sm_90" and height >= 64 and launch.tile.warps >= 4
+        assert code.matrix == ("MFMA" if arch == "gfx942" else "HGMMA" if wgmma else "HMMA"), (
+            launch,
+            code.matrix,
+        )
+        if launch.name.startswith("backward"):
+            assert not code.serialised, launch
+        if launch.name == "forward":
+            # The codes are stored, then comes the barrier, and only then are they loaded.
+            steps = re.findall(
+                r"tt\.store|tt\.load|g(?:pu)?\.barrier|ttg\.barrier", launch.artifact("ttir").read_text()
+            )
+            assert re.match(r"(tt.load )+tt.store \S+barrier tt.load", " ".join(steps)), steps
+
+
+def shapes(arch, *names):
+    """Each name is a shape, or a shape and "+error"."""
+    for name in names:
+        if name == "overlap":
+            launches = compile_overlap(arch, 16384, 128)
+        else:
+            launches = compile_step(
+                arch, replace(SHAPES[name.removesuffix("+error")], with_error="+" in name)
+            )
+        assert launches
+        assert_clean(arch, launches)
+
+
+def limits(arch, dtype, chart_dim=MAX_CHART_DIM, with_error=True):
+    """The largest D and m, with few rows, some, and more than 65,535 tiles of them, dense and routed."""
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if dtype == "tf32" else "ieee"
+    case = Case(0, MAX_DIM, MAX_CHARTS, chart_dim, None, "float32" if dtype == "tf32" else dtype, with_error)
+    launches = compile_step(arch, replace(case, n_rows=2**23 + 1, top_k=8))
+    for n_rows in (16, 100, 2**23 + 1):
+        launches += compile_step(arch, replace(case, n_rows=n_rows))
+    assert {launch.name for launch in launches} >= DOT_KERNELS
+    assert_launchable(arch, launches + compile_overlap(arch, 2**23 + 1, MAX_CHARTS))
+
+
+def precision(arch):
+    """float32 dots reach the tensor cores only when torch allows TF32."""
+    for setting, expected in (("highest", ""), ("high", "HMMA")):
+        torch.set_float32_matmul_precision(setting)
+        launches = compile_step(arch, Case(100, 16, 1, 16, dtype="float32"))
+        assert {launch.code().matrix for launch in launches} == {expected}, setting
+
+
+def recompiles(arch):
+    """Once each form has been met, no value of N compiles anything."""
+    lengths = [1, 2, 15, 16, 17, 32, 33, 64, *(int(50 * 1.3**power) for power in range(42))]
+    compiled = set()
+    for n_rows in lengths:
+        launches = compile_overlap(arch, n_rows, 128)
+        for shape in ("gpt2", "points", "routed"):
+            launches += compile_step(arch, replace(SHAPES[shape], n_rows=n_rows, with_error=True))
+        compiled |= {(launch.name, launch.metadata.hash) for launch in launches}
+    # encode has three forms (few rows, split, routed), and no other kernel more than two.
+    for name, group in itertools.groupby(sorted(compiled), lambda kernel: kernel[0]):
+        assert len(list(group)) <= (3 if name == "encode" else 2), name
+
+
+def everything(*targets):
+    for arch in targets or TARGETS:
+        shapes(arch, "overlap", *SHAPES, *(f"{name}+error" for name in SHAPES))
+        for variant in itertools.product(("bfloat16", "float32", "tf32"), (16, 64, 128), (False, True)):
+            limits(arch, *variant)
+            print(arch, *variant, "fits", flush=True)
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
