@@ -8,6 +8,7 @@ from fastatlas.layer import AtlasAutoencoder, AtlasLoss, AtlasOutput, OverlapTra
 from fastatlas.models import LossRecord, ParityReport, attach, check_parity, collect, record_losses
 
 if TYPE_CHECKING:
+    from fastatlas import plots
     from fastatlas.fitting import FitResult, fit
     from fastatlas.topology.nerve import Nerve
     from fastatlas.topology.reading import Topology, read_topology
@@ -30,6 +31,7 @@ __all__ = [
     "collect",
     "fit",
     "ops",
+    "plots",
     "read_topology",
     "record_losses",
     "reference",
@@ -48,10 +50,12 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return importlib.import_module("fastatlas.plots")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
+    return sorted({*globals(), *__all__})

@@ -162,7 +162,7 @@ class Homology:
         self._operations += operations
         if self._operations > MAX_OPERATIONS:
             raise ValueError(
-                f"exact Betti numbers and loops are limited to {MAX_OPERATIONS:,} integer operations, and this "
-                "nerve needs more. It resembles a large random graph: try another tau, or train the gate "
-                "until its charts are local"
+                f"exact Betti numbers and loops are limited to {MAX_OPERATIONS:,} integer operations, and "
+                "this nerve needs more. It resembles a large random graph: try another tau, or train the "
+                "gate until its charts are local"
             )

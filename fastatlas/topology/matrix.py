@@ -14,7 +14,7 @@ def _first(flags: NDArray[np.bool_]) -> tuple[int, int]:
 
 
 def as_overlap_matrix(W: Tensor | ArrayLike) -> NDArray[np.float64]:
-    """A float64 copy of W [m, m], exactly symmetric. Raises unless W is finite, non-negative and symmetric."""
+    """An exactly symmetric float64 copy of W [m, m], which must be finite, non-negative and symmetric."""
     if isinstance(W, Tensor):
         W = W.detach().cpu()
         W = (W.double() if W.is_floating_point() else W).numpy()

@@ -66,8 +66,8 @@ class Nerve:
             count += len(pairs)
             if count > MAX_TRIANGLES:
                 raise ValueError(
-                    f"triangles, boundary(2) and laplacian(1) are limited to {MAX_TRIANGLES:,} triangles, and "
-                    "this nerve has more: raise tau. betti() and loops() do not list triangles"
+                    f"triangles, boundary(2) and laplacian(1) are limited to {MAX_TRIANGLES:,} triangles, "
+                    "and this nerve has more: raise tau. betti() and loops() do not list triangles"
                 )
             blocks.append(np.column_stack([np.full(len(pairs), i), pairs]))
         return self.charts[np.concatenate(blocks)]

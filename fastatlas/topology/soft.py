@@ -1,0 +1,75 @@
+"""Betti numbers that gradients pass through.
+
+As tau falls, each piece or loop of the nerve is born at one overlap and dies at another, so b_k(tau) is a sum
+of steps, one up and one down for each bar of the barcode. Here every step becomes a sigmoid in log tau. A
+smoothed count of a Laplacian's small eigenvalues would also be differentiable, but its threshold drifts from
+tau and its bias grows with m; this count has neither flaw.
+"""
+
+import math
+
+import gudhi
+import numpy as np
+import torch
+from gudhi.flag_filtration.edge_collapse import reduce_graph
+from numpy.typing import NDArray
+from scipy.sparse import coo_matrix
+from torch import Tensor
+
+from fastatlas import _checks
+from fastatlas.topology.matrix import as_overlap_matrix, as_threshold
+
+# Overlaps this many temperatures below tau are left out. Each would move the result by under 1e-13.
+_REACH = 30
+# All pairs of 256 charts. Their 2.8 million triangles take seconds.
+MAX_EDGES = 32_768
+# Z/251 gives the real Betti numbers unless the homology has 251-torsion.
+_FIELD = 251
+
+
+def _changes(ranks: coo_matrix, n_ranks: int) -> NDArray[np.float64]:
+    """How b0 and b1 change [2, 1 + n_ranks] as the vertices enter, and then the edges of rank 1, 2, ..."""
+    tree = gudhi.SimplexTree()
+    tree.insert_batch(np.arange(ranks.shape[0])[None], np.zeros(ranks.shape[0]))
+    tree.insert_edges_from_coo_matrix(reduce_graph(ranks))
+    tree.expansion(2)
+    changes = np.zeros((2, 1 + n_ranks))
+    for k, (birth, death) in tree.persistence(_FIELD, persistence_dim_max=tree.dimension() < 2):
+        changes[k, int(birth)] += 1
+        if death < math.inf:
+            changes[k, int(death)] -= 1
+    return changes
+
+
+def soft_betti(W: Tensor, tau: float, *, temperature: float) -> Tensor:
+    """A differentiable (b0, b1) of `Nerve(W, tau)`: a tensor [2] on W's device, in at least float32.
+
+    It is the mean of `Nerve(W, tau * exp(temperature * z)).betti()` over a standard logistic z, so an edge
+    counts half at `w == tau`, and the result tends to the integers as `temperature` falls. The gradient
+    reaches the overlaps at which a piece or a loop is born or dies; equal overlaps share it.
+
+    The barcode is computed on the CPU, so this waits for W's device. Any W of up to 256 charts is accepted,
+    and a larger one while at most 32,768 pairs overlap by more than `tau * exp(-30 * temperature)`.
+    """
+    _checks.floats("W", W)
+    matrix = as_overlap_matrix(W)
+    tau = as_threshold(tau)
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be positive and finite, got {temperature}")
+
+    rows, columns = np.nonzero(np.triu(matrix > tau * math.exp(-_REACH * temperature), 1))
+    if len(rows) > MAX_EDGES:
+        raise ValueError(
+            f"soft_betti is limited to {MAX_EDGES:,} pairs of charts whose overlap exceeds tau * exp(-{_REACH} "
+            f"* temperature), got {len(rows):,}: lower the temperature, raise tau or use fewer charts"
+        )
+    _, rank, ties = np.unique(-matrix[rows, columns], return_inverse=True, return_counts=True)
+    changes = _changes(coo_matrix((rank + 1.0, (rows, columns)), shape=matrix.shape), len(ties))
+    shares = changes[:, rank + 1] / ties[rank]  # [2, E]
+    critical = shares.any(0)
+    i, j = (torch.as_tensor(index[critical], device=W.device) for index in (rows, columns))
+    # In float64, 1 / w is finite in the backward pass for the smallest float32 overlap.
+    overlaps = (W[i, j].cpu().double() + W[j, i].cpu().double()) / 2
+    present = torch.sigmoid((overlaps.log() - math.log(tau)) / temperature)
+    betti = torch.from_numpy(changes[:, 0]) + torch.from_numpy(shares[:, critical]) @ present
+    return betti.to(W.device, torch.promote_types(W.dtype, torch.float32))
