@@ -1,0 +1,80 @@
+"""What the commands say and save about a fit."""
+
+import json
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastatlas import __version__
+from fastatlas.cli import folder
+from fastatlas.fitting import FitResult
+
+
+def summarise(result: FitResult, seed: int, notes: list[str]) -> dict[str, Any]:
+    layer, topology = result.layer, result.topology
+    return {
+        "betti": list(topology.betti),
+        "reliable": topology.reliable,
+        "warnings": list(topology.warnings),
+        "notes": notes,
+        "unexplained_variance": result.unexplained_variance,
+        "backend": result.backend,
+        "n_rows": result.n_rows,
+        "n_outliers": result.n_outliers,
+        "dim": layer.dim,
+        "n_charts": layer.n_charts,
+        "chart_dim": layer.chart_dim,
+        "top_k": layer.top_k,
+        "dead_share": result.dead_share,
+        "steps": result.history[-1].step,
+        "seed": seed,
+        "relative_tau": topology.relative_tau,
+        "window": list(topology.window),
+        "loops": topology.nerve.loops(),
+        "version": __version__,
+    }
+
+
+def as_text(summary: dict[str, Any]) -> str:
+    routing = f", top {summary['top_k']} for each row" if summary["top_k"] else ""
+    lines = [
+        ("Betti numbers", f"{tuple(summary['betti'])}: pieces, loops, voids"),
+        ("Reliable", "yes, independent covers agree" if summary["reliable"] else "no"),
+        ("Unexplained variance", f"{summary['unexplained_variance']:.3g} of held-out rows"),
+        (
+            "Data",
+            "{n_rows:,} rows of {dim:,} columns, {n_outliers:,} set aside as outliers".format(**summary),
+        ),
+        ("Atlas", "{n_charts} charts of dimension {chart_dim}, {steps:,} steps".format(**summary) + routing),
+        ("Backend", summary["backend"]),
+        *(("Warning", warning) for warning in summary["warnings"]),
+    ]
+    return "\n".join(
+        textwrap.fill(text, 100, initial_indent=f"{name:22}", subsequent_indent=" " * 22)
+        for name, text in lines
+    )
+
+
+def save(result: FitResult, rows: NDArray[Any], summary: dict[str, Any], out: Path) -> None:
+    from fastatlas import plots  # matplotlib is slow to load, and only this needs it
+    from fastatlas.plots._rows import main_charts
+
+    layer = result.layer
+    assert layer.overlap is not None
+    layer.save_pretrained(out / folder.LAYER)
+    charts = main_charts(layer, rows)
+    charts[result.outliers] = -1
+    np.save(out / folder.ROW_CHARTS, charts)
+    figures = (
+        plots.nerve(layer, rows, result.topology),
+        plots.barcode(result.topology),
+        plots.overlap(layer.overlap.compute()),
+        plots.coordinates(layer, rows),
+        plots.history(result.history),
+    )
+    for name, figure in zip(folder.PICTURES, figures, strict=True):
+        figure.savefig(out / name)
+    (out / folder.SUMMARY).write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,233 @@
+"""Delimited text as an array: finding the delimiter, the decimal mark, the header and the columns."""
+
+import csv
+import re
+from array import array
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, pairwise
+from math import isfinite
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+# In order of preference, when several make equal sense of the first lines.
+DELIMITERS = {"tab": "\t", "semicolon": ";", "space": " ", "comma": ",", "pipe": "|"}
+_SAMPLE_LINES = 200
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's #N/A or #DIV/0!
+# For each decimal mark, a number with or without thousands separators.
+_NUMBER = {
+    mark: re.compile(
+        rf"[-+]?(\d+|[1-9]\d{{0,2}}([{group}'\s]\d{{3}})+(?![eE])|(?=[{mark}]\d))([{mark}]\d+)?([eE][-+]?\d+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+
+Row = tuple[int, list[str]]  # a line's number, and its cells
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """What the user has said about a text file. None leaves it to the file."""
+
+    columns: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    skip_lines: int = 0
+    encoding: str = "utf-8-sig"
+
+
+def _number(cell: str, mark: str) -> float | None:
+    cell = cell.replace("\N{MINUS SIGN}", "-").strip()
+    if _NUMBER[mark].fullmatch(cell):
+        return float(re.sub(rf"[^-+\deE{mark}]", "", cell).replace(",", "."))
+    try:
+        return None if "_" in cell or (mark == "," and "." in cell) else float(cell)
+    except ValueError:
+        return None
+
+
+def _is_number(cell: str) -> bool:
+    return any(_number(cell, mark) is not None for mark in ".,")
+
+
+def _split(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Row]:
+    """Each line's cells, without the empty ones at its end. A line with none is dropped."""
+    for number, line in lines:
+        if '"' in line:
+            line = " ".join(line.split()) if delimiter == " " else line
+            try:
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            except csv.Error as error:
+                raise ValueError(f"line {number} is not delimited text: {error}") from error
+        else:
+            cells = line.split(None if delimiter == " " else delimiter)
+        while cells and not cells[-1].strip():
+            cells.pop()
+        if cells:
+            yield number, cells
+
+
+def _find_delimiter(lines: Sequence[tuple[int, str]]) -> str:
+    def sense(delimiter: str) -> tuple[int, float]:
+        """How many lines hold several numbers, and the share of cells that are numbers."""
+        rows = [
+            [_is_number(cell) for cell in cells[:64] if cell.strip()] for _, cells in _split(lines, delimiter)
+        ]
+        return sum(sum(row) > 1 for row in rows), sum(map(sum, rows)) / max(sum(map(len, rows)), 1)
+
+    return max(DELIMITERS.values(), key=sense)
+
+
+def _find_decimal_mark(rows: Sequence[Row], columns: Sequence[int]) -> str:
+    cells = [(line, cells[c]) for line, cells in rows for c in columns if c < len(cells)]
+    with_comma = [(line, cell) for line, cell in cells if "," in cell and _is_number(cell)]
+    if not with_comma:
+        return "."
+    readable = {mark: sum(_number(cell, mark) is not None for _, cell in cells) for mark in ".,"}
+    if readable["."] == readable[","]:
+        line, cell = with_comma[0]
+        raise ValueError(
+            f"line {line}: the comma in {cell.strip()!r} may mark decimals or thousands. "
+            "Say which is the decimal mark, with --decimal ',' or --decimal '.'"
+        )
+    return max(readable, key=readable.__getitem__)
+
+
+def _counts_up(cells: Sequence[str]) -> bool:
+    """Whether the cells are 0, 1, 2, ... or 1, 2, 3, ..."""
+    cells = [cell.strip() for cell in cells]
+    return len(cells) > 1 and any(cells == [str(s + i) for i in range(len(cells))] for s in (0, 1))
+
+
+def _find_start(rows: Sequence[Row], width: int) -> int:
+    """The position of the first row of data, after any titles and header."""
+    start = next(
+        position
+        for position, (_, cells) in enumerate(rows)
+        if _is_number(cells[0]) or (len(cells) == width and any(map(_is_number, cells)))
+    )
+    # pandas names columns 0, 1, 2, ... In a table that holds only integers, that may as well be data.
+    first = rows[start][1] if rows[start][1][0].strip() else rows[start][1][1:]
+    later = (cell for _, cells in rows[start + 1 :] for cell in cells)
+    numbered = start == 0 and _counts_up(first) and any(re.search(r"\d[.,]\d", cell) for cell in later)
+    return start + numbered
+
+
+def _chosen_columns(selection: str, names: Sequence[str]) -> list[int]:
+    columns: list[int] = []
+    for item in map(str.strip, selection.split(",")):
+        if span := re.fullmatch(r"(\d+)(-(\d*))?", item):
+            first, last = int(span[1]), int(span[3] or len(names)) if span[2] else int(span[1])
+            if not 1 <= first <= last <= len(names):
+                raise ValueError(f"--columns must be between 1 and {len(names)}, got {item!r}")
+            columns += range(first - 1, last)
+        elif item and names.count(item) == 1:
+            columns.append(names.index(item))
+        else:
+            known = ", ".join(repr(name) for name in names[:20] if name) or "no names"
+            raise ValueError(f"--columns must name exactly one column with {item!r}; the header has {known}")
+    return columns
+
+
+def _place(column: int, names: Sequence[str]) -> str:
+    return f"column {column + 1}" + (f" ({names[column][:40]!r})" if names[column] else "")
+
+
+def _default_columns(rows: Sequence[Row], names: Sequence[str], notes: list[str]) -> list[int]:
+    """All columns but a margin of empty ones, and the unnamed row labels that pandas and R write."""
+    columns = list(range(len(names)))
+    while not names[columns[0]] and not any("".join(cells[: columns[0] + 1]).strip() for _, cells in rows):
+        notes.append(f"Column {columns.pop(0) + 1} is empty and was left out.")
+    values = [_number("".join(cells[columns[0] : columns[0] + 1]), ".") for _, cells in rows]
+    labels = all(value is None or value.is_integer() for value in values) and not any(
+        "," in "".join(cells[: columns[0] + 1]) for _, cells in rows
+    )
+    if labels and len(columns) > 1 and not names[columns[0]] and all(names[c] for c in columns[1:]):
+        notes.append(f"Column {columns.pop(0) + 1} has no name, so it was taken for row labels and left out.")
+    elif len(rows) > 2 and all(a is not None and b == a + 1 for a, b in pairwise(values)):
+        notes.append(
+            f"The values in {_place(columns[0], names)} count the rows, and were kept. "
+            f"If they are not a coordinate, pass --columns {columns[0] + 2}-"
+        )
+    return columns
+
+
+def _values(row: Row, columns: Sequence[int], names: Sequence[str], mark: str) -> Iterator[float]:
+    line, cells = row
+    for column in columns:
+        cell = cells[column].strip() if column < len(cells) else ""
+        value = _number(cell, mark)
+        if value is not None and isfinite(value):
+            yield value
+            continue
+        place = f"line {line}, {_place(column, names)}"
+        if column >= len(cells):
+            raise ValueError(
+                f"{place}: the value is missing, in a ragged row with {len(cells)} of {len(names)} values"
+            )
+        if not cell:
+            raise ValueError(f"{place}: the value is missing. Fill it in, or remove the row")
+        if value is not None:
+            raise ValueError(
+                f"{place}: expected a finite number, got {cell!r}. Replace it, or remove the row"
+            )
+        raise ValueError(
+            f"{place}: expected a number, got the text {cell[:40]!r}. Choose the numeric columns with "
+            "--columns, pass over a title with --skip-lines, or correct the line"
+        )
+
+
+def read_table(path: Path, options: TextOptions) -> tuple[NDArray[np.float64], list[str]]:
+    """The numbers [N, D] in a text file, and notes on whatever was left out."""
+    # A byte that doesn't decode can only spoil a name: in a number, it is reported as text.
+    with path.open(encoding=options.encoding, errors="replace") as file:
+        numbered = islice(enumerate(file, 1), options.skip_lines, None)
+        lines = ((number, line) for number, line in numbered if line.strip() and not _COMMENT.match(line))
+        head = list(islice(lines, _SAMPLE_LINES))
+        if not head:
+            raise ValueError("the file has no rows")
+        if "\0" in head[0][1]:
+            raise ValueError("expected .npy, .safetensors or text. If this is UTF-16, pass --encoding utf-16")
+        delimiter = DELIMITERS[options.delimiter] if options.delimiter else _find_delimiter(head[-20:])
+        sample = list(_split(head, delimiter))
+        widths = Counter(len(cells) for _, cells in sample if any(map(_is_number, cells)))
+        if not widths:
+            raise ValueError(f"expected rows of numbers, found none in lines {head[0][0]} to {head[-1][0]}")
+        width = widths.most_common(1)[0][0]
+        start = _find_start(sample, width)
+        header, sample, notes = sample[start - 1][1] if start else [], sample[start:], []
+        if start:
+            notes.append(f"The data starts at line {sample[0][0]}; what is above was taken for a header.")
+
+        names = [name.strip() for name in header]
+        if len(names) == width - 1:  # R names no column for its row labels
+            names = ["", *names] if _counts_up([cells[0] for _, cells in sample]) else []
+        elif len(names) < width or (delimiter == " " and len(names) != width):
+            names = []
+        names = names or [""] * width
+        if options.columns is None:
+            columns = _default_columns(sample, names, notes)
+        else:
+            columns = _chosen_columns(options.columns, names)
+        mark = options.decimal or _find_decimal_mark(sample, columns)
+
+        numbers = array("d")
+        for row in chain(sample, _split(lines, delimiter)):
+            line, cells = row
+            if cells == header and not _is_number(cells[-1]):
+                continue  # files that were joined end to end
+            # With spaces, a missing value shifts the rest, so even a column that isn't read must be there.
+            if len(cells) > len(names) or (delimiter == " " and len(cells) < len(names)):
+                raise ValueError(
+                    f"line {line}: a ragged row, with {len(cells)} values where others have {len(names)}"
+                )
+            try:
+                values = [float(cells[column]) for column in columns]
+                plain = mark == "." and isfinite(sum(values)) and "_" not in "".join(cells)
+            except (ValueError, IndexError):
+                plain = False
+            numbers.extend(values if plain else _values(row, columns, names, mark))
+    return np.frombuffer(numbers).reshape(-1, len(columns)), notes

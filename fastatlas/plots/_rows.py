@@ -1,0 +1,237 @@
+"""Pictures of the rows themselves."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+from sklearn.utils.extmath import randomized_svd
+from torch import Tensor
+
+from fastatlas.layer import AtlasAutoencoder
+from fastatlas.plots import _style
+from fastatlas.topology.reading import Topology
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Rows = Tensor | NDArray[Any]
+
+_MAX_ROWS = 30_000  # more would only paint over these
+_MAX_VALUES = 10_000_000  # rows times columns, to bound the memory
+_BATCH = 2048
+_MAX_PANELS = 32
+
+
+@contextmanager
+def _evaluating(layer: AtlasAutoencoder) -> Iterator[None]:
+    """Eval mode, so that drawing feeds no tracker."""
+    modes = [(module, module.training) for module in layer.modules()]
+    layer.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _batches(layer: AtlasAutoencoder, rows: Rows) -> Iterator[Tensor]:
+    for start in range(0, len(rows), _BATCH):
+        batch = rows[start : start + _BATCH]
+        if not isinstance(batch, Tensor):
+            batch = torch.from_numpy(np.array(batch, dtype=np.float64))
+        yield batch.to(layer.enc_weight)
+
+
+def main_charts(layer: AtlasAutoencoder, rows: Rows) -> Integers:
+    """The chart with the largest weight for each of the rows [N, D]."""
+    found = []
+    with _evaluating(layer):
+        for batch in _batches(layer, rows):
+            output = layer(batch, return_details=True)
+            largest = output.alpha.argmax(-1, keepdim=True)
+            found.append(largest if output.charts is None else output.charts.gather(-1, largest))
+    return torch.cat(found)[:, 0].cpu().numpy()
+
+
+def _sample(layer: AtlasAutoencoder, data: Rows) -> Floats:
+    if not isinstance(data, Tensor | np.ndarray):
+        raise TypeError(
+            f"data must be a tensor or an array, got {type(data).__name__}; of a stream, pass a batch"
+        )
+    if data.ndim < 2 or data.shape[-1] != layer.dim or 0 in data.shape:
+        raise ValueError(f"data must have a non-empty shape [..., {layer.dim}], got {list(data.shape)}")
+    flat = data.reshape(-1, layer.dim)
+    n_rows = min(len(flat), _MAX_ROWS, _MAX_VALUES // layer.dim)
+    chosen = np.sort(np.random.default_rng(0).choice(len(flat), n_rows, replace=False))
+    picked = flat[chosen]
+    rows = picked.detach().cpu().double().numpy() if isinstance(picked, Tensor) else picked.astype(np.float64)
+    if (bad := ~np.isfinite(rows).all(1)).any():
+        raise ValueError(f"data must be finite, got NaN or infinity in row {chosen[bad.argmax()]}")
+    return rows
+
+
+def _view(rows: Floats, elevation: float) -> Floats:
+    """[N, 3]: across, up and toward the viewer, who looks down on the two leading principal axes."""
+    centred = rows - rows.mean(0)
+    if rows.shape[1] > 2:
+        centred = centred @ randomized_svd(centred, 3, random_state=0)[2].T
+    x, y, z = np.pad(centred, ((0, 0), (0, 3 - centred.shape[1]))).T
+    if z.std() <= 0.15 * y.std():  # a flat cloud is seen face on
+        return np.column_stack([x, y, np.zeros_like(x)])
+    sin, cos = np.sin(np.radians(elevation)), np.cos(np.radians(elevation))
+    return np.column_stack([x, y * sin + z * cos, z * sin - y * cos])
+
+
+def _visibility(view: Floats) -> Floats:
+    """[N]: 1 for a point with nothing in front of it, and toward 0 for one behind other parts of the cloud."""
+    depth = view[:, 2]
+    around = KDTree(view[:, :2]).query(view[:, :2], k=list(range(1, min(len(view), 12) + 1)))[1]
+    behind = depth[around].max(1) - depth
+    return np.asarray(np.exp(-np.square(behind / (0.15 * np.ptp(depth) or 1))))
+
+
+def _chart_colours(n_charts: int, edges: Integers) -> Floats:
+    """[m, 3]: each chart takes the colour that its neighbours, and then all charts, use least."""
+    palette = np.array([to_rgb(colour) for colour in _style.CHART_COLOURS])
+    conflicts = np.zeros((n_charts, len(palette)))
+    chosen = np.zeros(n_charts, dtype=np.int64)
+    for chart in range(n_charts):
+        chosen[chart] = conflicts[chart].argmin()
+        conflicts[edges[edges[:, 0] == chart, 1], chosen[chart]] += n_charts
+        conflicts[:, chosen[chart]] += 1
+    return palette[chosen]
+
+
+def _draw_loops(axes: Axes, loops: Sequence[Sequence[int]], places: Floats, visible: Floats) -> list[Line2D]:
+    handles = []
+    for number, (loop, colour) in enumerate(zip(loops, _style.LOOP_COLOURS, strict=False), 1):
+        sides = np.column_stack([loop, np.roll(loop, -1)])
+        front = visible[sides].mean(1) > 0.4
+        for chosen, shade, width, style in (
+            (~front, colour, 2.0, (0, (1.5, 2))),
+            (front, "white", 5.4, "solid"),
+            (front, colour, 3.2, "solid"),
+        ):
+            lines = list(places[sides[chosen]])
+            axes.add_collection(
+                LineCollection(
+                    lines, colors=shade, linewidths=width, linestyles=[style], capstyle="round", zorder=4
+                )
+            )
+        axes.scatter(
+            *places[list(loop)].T, s=22 + 36 * visible[list(loop)], c=colour, edgecolors="white", zorder=5
+        )
+        handles.append(Line2D([], [], color=colour, linewidth=3, label=f"loop {number}: {len(loop)} charts"))
+    return handles
+
+
+def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation: float = 48.0) -> Figure:
+    """The rows of `data` [..., D], coloured by chart, under the nerve and its six shortest loops.
+
+    Rows wider than three are projected on their three leading principal axes, where loops may seem to cross.
+    The view is from `elevation` degrees above the plane of the first two, and what is hidden is drawn fainter.
+    """
+    rows = _sample(layer, data)
+    if topology.charts.max(initial=0) >= layer.n_charts:
+        raise ValueError(f"topology must be that of this layer's {layer.n_charts} charts, and it has more")
+    charts = main_charts(layer, rows)
+    counts = np.bincount(charts, minlength=layer.n_charts)
+    # A chart stands at its rows' mean or, with none among these, where it was placed.
+    centres = np.zeros((layer.n_charts, layer.dim))
+    np.add.at(centres, charts, rows / counts[charts, None])
+    placed = (layer.row_origin * layer.scale + layer.shift).cpu().numpy()
+    centres[counts == 0] = placed[counts == 0]
+    view = _view(np.concatenate([rows, centres]), elevation)
+    visible = _visibility(view)
+    (points, places), (visible_points, visible_places) = (
+        np.split(a, [len(rows)]) for a in (view[:, :2], visible)
+    )
+
+    doubt = " (not reliable)" if topology.reliable is False else ""
+    aspect = np.clip(np.ptp(points[:, 1]) / (np.ptp(points[:, 0]) or 1), 0.4, 0.9)
+    figure = _style.new_figure(7.6, 7.6 * aspect + 0.7, _style.describe(topology.betti) + doubt)
+    axes = figure.subplots()
+    axes.set_aspect("equal", adjustable="datalim")
+    axes.set_axis_off()
+    axes.margins(0.02)
+    edges, live = topology.nerve.edges, topology.charts
+    colours = _chart_colours(layer.n_charts, edges)
+    order = np.argsort(view[: len(rows), 2])
+    strength = (0.12 + 0.88 * visible_points[order])[:, None]
+    size = np.clip(200_000 / len(rows), 12, 36) * (0.5 + 0.5 * visible_points[order])
+    axes.scatter(*points[order].T, s=size, c=1 - strength * (1 - colours[charts[order]]), linewidths=0)
+    ink = np.tile([*to_rgb(_style.INK), 1.0], (len(edges), 1))
+    ink[:, 3] = (0.07 + 0.7 * visible_places[edges].min(1)) * min(1, (400 / max(len(edges), 1)) ** 0.5)
+    axes.add_collection(LineCollection(list(places[edges]), colors=ink, linewidths=0.8, zorder=2))
+    axes.scatter(
+        *places[live].T,
+        s=(6 + 20 * visible_places[live]) * min(1, 128 / max(len(live), 1)),
+        c=1 - (0.4 + 0.6 * visible_places[live, None]) * (1 - np.array(to_rgb(_style.INK))),
+        linewidths=0,
+        zorder=3,
+    )
+    loops = topology.nerve.loops()
+    if handles := _draw_loops(axes, loops, places, visible_places):
+        title = f"the {len(handles)} shortest of {len(loops)} loops" if len(loops) > len(handles) else None
+        figure.legend(handles=handles, title=title, loc="outside lower center", ncols=3, frameon=False)
+    if layer.dim > 3:
+        axes.set_title(f"{layer.dim} dimensions, projected on principal axes", color=_style.MUTED, fontsize=9)
+    return figure
+
+
+def coordinates(layer: AtlasAutoencoder, data: Rows, *, charts: Sequence[int] | None = None) -> Figure:
+    """Each chart's rows in its first two coordinates, coloured by how far that chart alone misses them.
+
+    A chart with one coordinate has that error on its vertical axis. `charts` defaults to the 32 fullest.
+    """
+    rows = _sample(layer, data)
+    owners = main_charts(layer, rows)
+    if charts is None:
+        counts = np.bincount(owners)
+        charts = sorted(np.argsort(-counts, kind="stable")[: min(_MAX_PANELS, np.count_nonzero(counts))])
+    if len(charts) == 0 or not all(0 <= chart < layer.n_charts for chart in charts):
+        raise ValueError(f"charts must list numbers between 0 and {layer.n_charts - 1}, got {list(charts)}")
+    codes, errors = np.zeros((len(rows), layer.chart_dim)), np.zeros(len(rows))
+    with _evaluating(layer):
+        for chart in map(int, charts):
+            for start, batch in enumerate(_batches(layer, rows[owners == chart])):
+                members = np.flatnonzero(owners == chart)[start * _BATCH : (start + 1) * _BATCH]
+                code = layer.encode(batch)[:, chart]
+                codes[members] = code.float().cpu().numpy()
+                errors[members] = (layer.decode(code, chart) - batch).float().norm(dim=-1).cpu().numpy()
+
+    n_columns = min(len(charts), 8)
+    n_lines = -(-len(charts) // n_columns)
+    title = f"Coordinates in {len(charts)} of {layer.n_charts} charts"
+    figure = _style.new_figure(max(1.2 * n_columns + 1, 4.5), 1.35 * n_lines + 0.8, title)
+    panels = figure.subplots(n_lines, n_columns, squeeze=False).ravel()
+    largest = np.quantile(errors[np.isin(owners, charts)], 0.98) if errors.any() else 1
+    for axes in panels[len(charts) :]:
+        axes.set_axis_off()
+    for axes, chart in zip(panels, charts, strict=False):
+        code, error = codes[owners == chart], errors[owners == chart]
+        height = code[:, 1] if layer.chart_dim > 1 else error
+        dots = axes.scatter(
+            code[:, 0], height, c=error, s=6, cmap="viridis", vmin=0, vmax=largest, linewidths=0
+        )
+        axes.set_title(f"chart {chart}", color=_style.MUTED, fontsize=8, pad=2)
+        axes.margins(0.1)
+        axes.set(xticks=[], yticks=[], facecolor="#f3f5f7")
+        axes.spines[:].set_visible(False)
+        if layer.chart_dim > 1:
+            axes.set_aspect("equal", adjustable="datalim")
+    bar = figure.colorbar(
+        dots, ax=list(panels), shrink=0.7, aspect=30, pad=0.02, label="error, in the data's units"
+    )
+    bar.ax.spines[:].set_visible(False)
+    _style.quiet(bar.ax)
+    return figure
