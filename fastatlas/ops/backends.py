@@ -66,7 +66,7 @@ def _call_obstacle(dtype: torch.dtype, n_charts: int, chart_dim: int, dim: int) 
 
 
 def choose(backend: str, rows: Tensor, n_charts: int, chart_dim: int = 1, dim: int = 1) -> str:
-    """Resolve "auto" for `rows`' device and dtype. A named backend is returned, or refused with the reason."""
+    """Resolve "auto" for `rows`' device and dtype. A named backend is returned, or raises."""
     _checks.one_of("backend", backend, BACKENDS)
     if backend == "reference":
         return backend

@@ -1,0 +1,111 @@
+"""What is timed on each kind of device, and the ratio to the fastest peer that each case must reach."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+Shape = tuple[int, int, int, int]  # N, D, m, d
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    shape: Shape
+    step: bool = False  # forward and backward
+    op: Literal["mix", "overlap", "layer"] = "mix"
+    target: float | None = None
+    dtype: str = "float32"
+    with_error: bool = False
+    activation: str = "relu"
+    top_k: int | None = None
+    sharp: bool = False  # most weights are subnormal or zero
+    peers: Literal["all", "eager", "none"] = "all"
+    threads: int | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.label}/{'step' if self.step else 'forward'}"
+
+    @property
+    def flop(self) -> int | None:
+        """The method's matmuls, with the decoder run again in backward."""
+        n_rows, dim, n_charts, chart_dim = self.shape
+        weights = (self.top_k or n_charts) * chart_dim * dim
+        return (14 if self.step else 4) * n_rows * weights if self.op == "mix" else None
+
+
+def _both(
+    label: str, shape: Shape, forward: float | None = None, step: float | None = None, **rest: Any
+) -> list[Case]:
+    return [Case(label, shape, False, target=forward, **rest), Case(label, shape, True, target=step, **rest)]
+
+
+_CPU = {
+    "wide": ((2048, 768, 32, 16), 4, 3),
+    "huge": ((512, 4096, 64, 16), 4, 2.5),
+    "mid": ((4096, 64, 64, 4), 6, 4),
+    "points": ((16384, 3, 32, 2), 8, 4),
+}
+_GPU = {
+    "gpt2": ((16384, 768, 32, 16), 5, 4),
+    "llama": ((16384, 4096, 64, 16), 5, 4),
+    "deep": ((8192, 2048, 16, 64), 2.5, 2),
+    "points": ((65536, 3, 32, 2), 1, 1),
+    "decode": ((16, 4096, 64, 16), 1, 1),
+}
+_ROUTED: Shape = (4096, 768, 1024, 16)
+
+
+def _cpu_cases() -> Iterator[Case]:
+    wide = _CPU["wide"][0]
+    for label, (shape, forward, step) in _CPU.items():
+        yield from _both(label, shape, forward, step)
+        yield from _both(f"{label}+error", shape, with_error=True)
+        if label == "wide":
+            yield from _both("wide-1-thread", shape, threads=1, peers="none")
+    yield from _both("overlap-32", (16384, 1, 32, 1), 3, 3, op="overlap")
+    yield from _both("overlap-128", (16384, 1, 128, 1), 6, 4, op="overlap")
+    for label in ("wide", "points"):
+        yield Case(f"layer-{label}", _CPU[label][0], True, "layer", with_error=True)
+
+    yield from _both("ragged-d3", (512, 1000, 100, 3))
+    yield from _both("ragged-d12", (512, 1000, 100, 12))
+    yield from _both("wide-sharp", wide, sharp=True)
+    yield from _both("wide-bfloat16", wide, 1, 1, dtype="bfloat16", peers="eager")
+    for label, (shape, _, _) in _CPU.items():
+        yield from _both(f"{label}-identity", shape, 1, 1, activation="identity", peers="eager")
+        for dtype in ("float32", "bfloat16"):
+            yield from _both(f"{label}-1-row-{dtype}", (1, *shape[1:]), 1, 1, dtype=dtype, peers="eager")
+
+    for n_rows in (8192, 81920):
+        yield Case(f"rows-{n_rows}", (n_rows, 768, 128, 8), True, peers="none")
+    yield Case("layer-routed", _ROUTED, True, "layer", 2, with_error=True, top_k=8, peers="eager")
+    yield Case("layer-unrouted", _ROUTED, True, "layer", with_error=True, peers="none")
+    for n_charts in (64, 1024):
+        yield from _both(f"routed-{n_charts}", (16384, 768, n_charts, 16), top_k=8, peers="none")
+
+
+def _gpu_cases() -> Iterator[Case]:
+    """The most important first, since a short run may be cut off."""
+    dtypes = {label: "float32" if label == "points" else "bfloat16" for label in _GPU}
+    for label, (shape, forward, step) in _GPU.items():
+        yield from _both(label, shape, forward, step, dtype=dtypes[label])
+    for n_charts in (32, 128):
+        yield from _both(f"overlap-{n_charts}", (16384, 1, n_charts, 1), 3, 3, op="overlap")
+    yield Case("routed", _ROUTED, True, target=2, dtype="bfloat16", top_k=8, peers="eager")
+    yield Case("unrouted", _ROUTED, True, dtype="bfloat16", peers="none")
+    yield Case("layer-gpt2", _GPU["gpt2"][0], True, "layer", dtype="bfloat16", with_error=True)
+    for label, (shape, _, _) in _GPU.items():
+        yield from _both(f"{label}+error", shape, dtype=dtypes[label], with_error=True)
+
+
+def cases(device: str, smoke: bool) -> list[Case]:
+    """With `smoke`, the cases of both devices shrink to a rehearsal, and only one of them is compiled."""
+    if not smoke:
+        return list(_cpu_cases() if device == "cpu" else _gpu_cases())
+    kinds = {(c.op, c.step, c.top_k, c.activation, c.dtype): c for c in (*_gpu_cases(), *_cpu_cases())}
+    small = [
+        replace(c, shape=(24, 16, 8, 8), label=f"{c.label}-{i}", peers="eager")
+        for i, c in enumerate(kinds.values())
+    ]
+    return [*small, Case("compiled", (24, 16, 8, 8))]

@@ -1,0 +1,52 @@
+"""Options of the speed suite, and the record that it fills."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from benchmarks.speed import contenders
+from benchmarks.speed.cases import cases
+from benchmarks.speed.record import Record
+from fastatlas.ops import backends
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--device", default="cpu", help="cpu or cuda")
+    parser.addoption("--smoke", action="store_true", help="tiny shapes, to rehearse the suite")
+    parser.addoption("--record", type=Path, help="write the results here as they come")
+    parser.addoption("--slow-kernel", metavar="NAME", help="launch this kernel twice, e.g. mix_forward")
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "case" in metafunc.fixturenames:
+        chosen = cases(metafunc.config.option.device, metafunc.config.option.smoke)
+        pairs = [(case, name) for case in chosen for name in contenders.names(case)]
+        metafunc.parametrize(
+            ("case", "contender"), pairs, ids=[f"{case.name}/{name}" for case, name in pairs]
+        )
+
+
+@pytest.fixture(scope="session")
+def device(pytestconfig: pytest.Config) -> str:
+    return str(pytestconfig.option.device)
+
+
+@pytest.fixture(scope="session")
+def record(pytestconfig: pytest.Config, device: str) -> Record:
+    return Record.begin(device, pytestconfig.option.record)
+
+
+@pytest.fixture(autouse=True)
+def slowed_kernel(pytestconfig: pytest.Config, device: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    """A regression made on purpose, to show that `compare` catches one."""
+    if name := pytestconfig.option.slow_kernel:
+        kernels = backends.load("cpu" if device == "cpu" else "triton")
+        launch: Callable[..., Any] = getattr(kernels, name)
+
+        def twice(*arguments: Any) -> Any:
+            launch(*arguments)
+            return launch(*arguments)
+
+        monkeypatch.setattr(kernels, name, twice)

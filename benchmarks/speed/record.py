@@ -1,0 +1,106 @@
+"""One run of the suite as JSON, the ratios read from it, and their comparison with a baseline."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from benchmarks import machine
+from benchmarks.speed.cases import Case
+from benchmarks.speed.contenders import OURS
+
+BASELINES = machine.RESULTS / "speed"
+
+
+class Result(NamedTuple):
+    case: Case
+    seconds: float
+    peak_bytes: int
+    peak_share: float | None
+    peer: str | None  # the fastest; the next three fields are None with it
+    peer_seconds: float | None
+    peer_bytes: int | None  # the least of any peer
+    speedup: float | None
+
+
+@dataclasses.dataclass
+class Record:
+    content: dict[str, Any]
+    path: Path | None = None
+
+    @classmethod
+    def begin(cls, device: str, path: Path | None) -> Self:
+        return cls(
+            {"machine": machine.describe(device), "device": device, "peak_flops": None, "cases": {}}, path
+        )
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls(json.loads(path.read_text(encoding="utf-8")))
+
+    def write(self, path: Path | None) -> None:
+        if path is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial = path.with_suffix(".partial")
+            partial.write_text(json.dumps(self.content, indent=1) + "\n", encoding="utf-8")
+            partial.replace(path)
+
+    def set_peak(self, flops: float) -> None:
+        self.content["peak_flops"] = flops
+        self.write(self.path)
+
+    def add(self, case: Case, contender: str, seconds: float, peak_bytes: int) -> None:
+        entry = self.content["cases"].setdefault(
+            case.name, {"case": dataclasses.asdict(case), "seconds": {}, "bytes": {}}
+        )
+        entry["seconds"][contender], entry["bytes"][contender] = seconds, peak_bytes
+        self.write(self.path)
+
+    @property
+    def baseline_path(self) -> Path:
+        """Where the baseline for this kind of hardware is kept."""
+        about = self.content["machine"]
+        kind = about["hardware"]
+        if self.content["device"] == "cpu":
+            kind += f" {about['isa']} {about['threads']} threads"
+        return BASELINES / f"{'-'.join(re.findall(r'[a-z0-9]+', kind.lower().replace('(r)', '')))}.json"
+
+    def results(self) -> dict[str, Result]:
+        results = {}
+        for name, entry in self.content["cases"].items():
+            if OURS not in entry["seconds"]:
+                continue
+            case, seconds, peak = Case(**entry["case"]), entry["seconds"][OURS], self.content["peak_flops"]
+            others = {peer: time for peer, time in entry["seconds"].items() if peer != OURS}
+            peer = min(others, key=others.__getitem__, default=None)
+            results[name] = Result(
+                case,
+                seconds,
+                entry["bytes"][OURS],
+                case.flop / seconds / peak if case.flop and peak else None,
+                peer,
+                others[peer] if peer else None,
+                min((entry["bytes"][other] for other in others), default=None),
+                others[peer] / seconds if peer else None,
+            )
+        return results
+
+
+def regressions(run: Record, baseline: Record, tolerance: float) -> list[str]:
+    """Where a ratio within `run` is worse than the same ratio within `baseline`, by more than `tolerance`."""
+    found, before = [], baseline.results()
+    shared = {name: now for name, now in run.results().items() if name in before}
+    if not shared:
+        raise ValueError("the run and the baseline have no case in common")
+    for name, now in shared.items():
+        field = "speedup" if now.speedup else "peak_share"
+        new, old = getattr(now, field), getattr(before[name], field)
+        if new and old and new < old * (1 - tolerance):
+            found.append(f"{name}: {field.replace('_', ' ')} fell from {old:.2f} to {new:.2f}")
+        # A few pages either way are the allocator's doing.
+        if now.peak_bytes * (1 - tolerance) > before[name].peak_bytes + 2**23:
+            found.append(
+                f"{name}: peak memory rose from {before[name].peak_bytes:,} to {now.peak_bytes:,} bytes"
+            )
+    return found

@@ -1,0 +1,52 @@
+"""One benchmark for each contender in each case. Nothing here asserts a time: `compare` judges the ratios."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+import torch
+
+from benchmarks.memory import peak_bytes
+from benchmarks.speed import contenders
+from benchmarks.speed.cases import Case
+from benchmarks.speed.record import Record
+from fastatlas_kernels.cpu import extension
+
+
+def least_seconds(benchmark: Any, call: Callable[[], object], device: str) -> float:
+    """The quickest of enough calls to fill about a second (a tenth on a GPU), and of at least three."""
+    start = time.perf_counter()
+    call()
+    budget = 1.0 if device == "cpu" else 0.1
+    benchmark.pedantic(call, rounds=max(3, min(2000, round(budget / (time.perf_counter() - start)))))
+    return float(benchmark.stats.stats.min)
+
+
+@pytest.fixture
+def threads(case: Case) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(case.threads or before)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_peak(benchmark: Any, device: str, record: Record) -> None:
+    """On a CPU, multiply-adds in registers. On a GPU, a large bfloat16 matmul."""
+    flop = torch.zeros((), dtype=torch.float64)
+    if device == "cpu":
+        seconds = least_seconds(benchmark, lambda: extension.call("multiply_add_loop", 30_000, flop), device)
+    else:
+        square = torch.randn(8192, 8192, device=device, dtype=torch.bfloat16)
+        flop += 2 * len(square) ** 3
+        seconds = least_seconds(benchmark, lambda: (square @ square, torch.cuda.synchronize(device)), device)
+    record.set_peak(float(flop) / seconds)
+
+
+@pytest.mark.usefixtures("threads")
+def test_speed(benchmark: Any, case: Case, contender: str, device: str, record: Record) -> None:
+    benchmark.group = case.name
+    call = contenders.build(case, contender, device)
+    assert all(result.isfinite().all() for result in call())
+    memory = benchmark.extra_info["peak_bytes"] = peak_bytes(call, device)
+    record.add(case, contender, least_seconds(benchmark, call, device), memory)

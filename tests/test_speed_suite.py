@@ -1,0 +1,43 @@
+"""The speed suite's own honesty: peers compute what we compute, and a slowdown is caught."""
+
+import pytest
+import torch
+
+from benchmarks.speed import contenders
+from benchmarks.speed.cases import Case, cases
+from benchmarks.speed.record import Record, regressions
+
+
+@pytest.mark.parametrize(
+    "case",
+    [c for c in cases("cpu", smoke=True) if c.dtype == "float32" and c.peers == "eager"],
+    ids=lambda c: c.name,
+)
+def test_peers_agree_with_the_kernels(case):
+    ours, *others = (contenders.build(case, name, "cpu")() for name in contenders.names(case))
+    assert len(others) >= 2
+    for results in others:
+        torch.testing.assert_close(list(results), list(ours), rtol=1e-4, atol=1e-4)
+
+
+def recorded(ours, peer, memory=10**8):
+    record = Record.begin("cpu", None)
+    record.set_peak(1e11)
+    case = Case("wide", (2048, 768, 32, 16))
+    for name, seconds in ((contenders.OURS, ours), ("looped", peer), ("batched", 2 * peer)):
+        record.add(case, name, seconds, memory)
+    return record
+
+
+def test_compare_judges_ratios_and_not_times():
+    baseline = recorded(0.01, 0.05)
+    assert regressions(recorded(0.02, 0.10), baseline, 0.3) == []
+    assert regressions(recorded(0.02, 0.05), baseline, 0.3) == [
+        "wide/forward: speedup fell from 5.00 to 2.50"
+    ]
+    assert "peak memory rose" in regressions(recorded(0.01, 0.05, 10**9), baseline, 0.3)[0]
+
+
+def test_a_run_with_nothing_to_compare_is_no_pass():
+    with pytest.raises(ValueError, match="no case in common"):
+        regressions(Record.begin("cpu", None), recorded(0.01, 0.05), 0.3)
