@@ -30,7 +30,7 @@ DOT_KERNELS = {
 def assert_launchable(arch, launches):
     for launch in launches:
         assert launch.metadata.shared <= TARGETS[arch], launch
-        assert 0 < launch.grid[0] < 2**31 and 0 < min(launch.grid) and max(launch.grid[1:]) < 2**16, launch
+        assert 0 < launch.grid[0] < 2**31 and min(launch.grid) > 0 and max(launch.grid[1:]) < 2**16, launch
         assert "tt.atomic" not in launch.artifact("ttir").read_text(), launch.name
 
 

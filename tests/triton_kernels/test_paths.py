@@ -15,10 +15,17 @@ from benchmarks.gpu.cases import Case, check_mix, check_overlap, make_inputs, st
 from fastatlas_kernels import triton as kernels
 from fastatlas_kernels.triton import config, mix
 from fastatlas_kernels.triton.config import Tile
+from tests.triton_kernels.interpreter import mend
 
 DEVICE = "cpu" if kernels.INTERPRETED else "cuda"
 TABLES = list(json.loads(config.TABLE_PATH.read_text()))
 FORMS = {"one launch": 1, "split": 1 << 30}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def mended_interpreter():
+    if kernels.INTERPRETED:
+        mend()
 
 
 @pytest.fixture(autouse=True)
