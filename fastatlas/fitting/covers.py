@@ -3,6 +3,7 @@
 import bisect
 import functools
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,8 +61,10 @@ class EvenCovers:
         self._weights = counts.clamp(min=_LEAST_COUNT).reciprocal()
         self._noisy: bool | None = None
 
-    def draw(self, n_charts: int, seed: int) -> Cover:
-        centres, temperature = cover = find_cover(self.rows, n_charts, seed, self._weights)
+    def draw(self, n_charts: int, rng: np.random.Generator) -> Cover:
+        centres, temperature = cover = find_cover(
+            self.rows, n_charts, int(rng.integers(2**62)), self._weights
+        )
         if self._noisy is None:
             self._noisy = self._has_thick_cells(cover)
         if self._noisy:

@@ -69,7 +69,7 @@ class Dataset:
         self.training = rows[n_held_out:][inside[n_held_out:]]
         if len(self.training) < min_charts:
             raise ValueError(
-                f"n_charts and top_k must be at most the {len(self.training)} rows that are left for training, "
+                f"n_charts and top_k must be at most the {len(self.training)} rows left for training, "
                 f"got {min_charts}"
             )
         n_witnesses = self._sample_size[2]

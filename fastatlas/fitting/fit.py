@@ -82,8 +82,8 @@ def fit(
         bar.set_description("Training")
         bar.reset(steps)
         with torch.enable_grad(), without_autocast(dataset.device):
-            history = train(
-                layer, dataset.batches(rng), steps, dataset.validation, read_betti, survey.betti, bar
+            history, kept = train(
+                layer, dataset.batches(rng), steps, dataset.validation, read_betti, survey.verdict.betti, bar
             )
 
             bar.set_description("Reading the topology")
@@ -102,6 +102,7 @@ def fit(
         topology=dataclasses.replace(topology, reliable=not doubts, warnings=warnings),
         unexplained_variance=error / dataset.held_out_variance,
         history=history,
+        kept_checkpoint=kept,
         n_rows=dataset.n_rows,
         outliers=positions,
         dead_share=1 - len(topology.charts) / layer.n_charts,

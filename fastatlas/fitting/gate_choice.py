@@ -7,7 +7,8 @@ import numpy as np
 
 from fastatlas.fitting.covers import filtration
 from fastatlas.fitting.dataset import Dataset
-from fastatlas.fitting.survey import TAUS, Survey
+from fastatlas.fitting.survey import Survey
+from fastatlas.fitting.verdict import TAUS
 from fastatlas.layer.placement import Cover, find_cover
 from fastatlas.topology.reading import DEFAULT_WINDOW, Window
 
@@ -36,7 +37,7 @@ def choose_gate(
     def suits_default_window(cover: Cover, agreement: float) -> bool:
         found = filtration(witnesses, cover, DEFAULT_WINDOW[0], backend, top_k)
         reading = found.read(found.affordable(DEFAULT_WINDOW))
-        return reading.betti == survey.betti and reading.agreement >= agreement
+        return reading.betti == survey.verdict.betti and reading.agreement >= agreement
 
     size = n_charts or max(_default_size(len(dataset.training), chart_dim), top_k or 1)
     plain = find_cover(dataset.in_frame(dataset.training), size, int(rng.integers(2**62)))
@@ -46,7 +47,7 @@ def choose_gate(
     best, plateau = plain, range(0)
     for cover in _even_covers(survey, n_charts, top_k, rng):
         curve = filtration(witnesses, cover, TAUS[-1], backend, top_k).persistence.betti(TAUS)
-        run = _longest_run((curve == survey.betti).all(axis=1).tolist())
+        run = _longest_run((curve == survey.verdict.betti).all(axis=1).tolist())
         if len(run) > len(plateau):
             best, plateau = cover, run
         if len(plateau) >= _LONG_ENOUGH:
@@ -73,7 +74,7 @@ def _even_covers(
         ranked = [survey.covers[index] for index in np.argsort(-survey.verdict.lengths, kind="stable")]
         yield from (cover for cover in ranked if len(cover.centres) >= (top_k or 1))
     elif 4 * n_charts <= len(survey.maker.rows):
-        yield from (survey.maker.draw(n_charts, int(rng.integers(2**62))) for _ in range(3))
+        yield from (survey.maker.draw(n_charts, rng) for _ in range(3))
 
 
 def _longest_run(flags: list[bool]) -> range:

@@ -38,8 +38,8 @@ def find_neighbours(rows: Tensor) -> Neighbours:
 class Support:
     """Where the data lies: a union of balls around its core rows. Whatever is outside is an outlier.
 
-    A core row is about as close to its neighbours as they are to theirs. If it is far sparser than the
-    bulk, its neighbourhood must also look like a `chart_dim`-plane, which a thin limb does and clutter does not.
+    A core row is about as close to its neighbours as they are to theirs, and not far sparser than the bulk.
+    Or it lies with them on a `chart_dim`-plane, as on a thin limb and not in clutter.
     """
 
     def __init__(self, neighbours: Neighbours, chart_dim: int) -> None:
@@ -47,11 +47,9 @@ class Support:
         radius = distances[:, :_DENSITY_RANK][:, -1]
         usual = radius[indices].median(1).values
         sparse = radius > (_BACKGROUND * radius.quantile(_BULK)).clamp(min=_FINE)
+        core = ~sparse & (radius <= _STRAY * usual)
         # Clutter beside the data has other clutter for neighbours too, so the densest of them judge it.
-        core = radius <= torch.where(
-            sparse, _BACKGROUND * radius[indices].quantile(0.2, dim=1), _STRAY * usual
-        )
-        tested = sparse & core
+        tested = ~core & (radius <= _BACKGROUND * radius[indices].quantile(0.2, dim=1))
         core[tested] = _is_flat(rows[indices[tested]] - rows[tested, None], chart_dim)
         core &= ~sparse | (core[indices].float().mean(1) >= 0.5)  # or it was flat by chance
         reach = _REACH * torch.minimum(radius, usual)[core]
@@ -73,10 +71,13 @@ class Support:
 
 def _is_flat(offsets: Tensor, chart_dim: int) -> Tensor:
     """[n] bool, for the offsets [n, k, D] from n rows to their neighbours."""
-    variances = torch.linalg.svdvals(offsets).square()
     # With no dimension to spare, anything would be flat.
     plane = min(chart_dim, offsets.shape[2] - 1, offsets.shape[1] // 3)
-    return variances[:, plane:].sum(1) <= _FLAT * variances.sum(1)
+    middle = offsets.mean(1, keepdim=True)
+    _, spread, axes = torch.linalg.svd(offsets - middle, full_matrices=False)
+    variances = spread.square() / offsets.shape[1]
+    height = middle.square().sum((1, 2)) - (middle @ axes[:, :plane].mT).square().sum((1, 2))
+    return variances[:, plane:].sum(1) + height <= _FLAT * variances.sum(1)
 
 
 def gap_fillers(neighbours: Neighbours, inliers: Tensor) -> Tensor:
@@ -95,7 +96,7 @@ def gap_fillers(neighbours: Neighbours, inliers: Tensor) -> Tensor:
         # From the midpoint of offset a, the row and its neighbours b lie at |a|^2 / 4 + (0, |b|^2 - a.b).
         clearance = norms / 4 + (norms[:, None] - products).amin(2).clamp(max=0)
         width, best = (clearance * mutual[block]).max(1)
-        widths.append(width / radius[block].square())
+        widths.append(width)
         midpoints.append((rows[block] + rows[indices[block, best]]) / 2)
     width, widest = torch.cat(widths).topk(len(rows) // 2)
     return torch.cat(midpoints)[widest[width > 0]]

@@ -27,6 +27,7 @@ class FitResult:
         topology: the Betti numbers, and whether independent covers agree on them.
         unexplained_variance: squared error over variance, on held-out rows, outliers included.
         history: the losses and Betti numbers over training, from step 0.
+        kept_checkpoint: which entry of `history` the layer is: the best one with the right topology.
         n_rows: how many rows the data has.
         outliers: the positions, ascending, of the rows that were set aside; `n_outliers` counts them.
         dead_share: the share of the layer's charts that hold almost no rows.
@@ -37,6 +38,7 @@ class FitResult:
     topology: Topology
     unexplained_variance: float
     history: tuple[Checkpoint, ...] = field(repr=False)
+    kept_checkpoint: int
     n_rows: int
     outliers: Integers = field(repr=False)
     dead_share: float

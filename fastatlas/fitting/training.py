@@ -15,9 +15,12 @@ from fastatlas.layer import AtlasAutoencoder, atlas_loss
 from fastatlas.layer.placement import row_blocks
 from fastatlas.topology.reading import Betti
 
+_RATE = 2e-3
+# Enough to keep each decoder the inverse of its encoder. More stops the charts from correcting each other.
+_CHART_WEIGHT = 0.1
 _CHECKPOINTS = 5
-_EPOCHS = 16
-_STEP_RANGE = (200, 2000)
+_EPOCHS = 12
+_STEP_RANGE = (150, 2000)
 _TRAINING_FLOP = 2.4e12  # about half a minute of two CPU cores
 
 
@@ -30,7 +33,7 @@ def default_steps(n_rows: int, layer: AtlasAutoencoder) -> int:
 
 
 class _Adam:
-    """torch's fused update. Constructing `torch.optim.Adam` imports the compiler, which outlasts a small fit."""
+    """torch's fused update. `torch.optim.Adam` imports the compiler, which outlasts a small fit."""
 
     def __init__(self, parameters: Iterable[Tensor], rate: float) -> None:
         self.parameters, self.rate = list(parameters), rate
@@ -69,26 +72,25 @@ def train(
     read_betti: Callable[[], Betti],
     wanted: Betti | None,
     progress: "tqdm[None]",
-) -> tuple[Checkpoint, ...]:
-    """Train, and leave `layer` at the checkpoint with the least held-out reconstruction error.
+) -> tuple[tuple[Checkpoint, ...], int]:
+    """Train, and leave `layer` at the checkpoint with the least held-out error, whose index is returned.
 
     If the layer starts with the `wanted` Betti numbers and a checkpoint finds others, the layer goes back to
     the best checkpoint and carries on with its gate frozen. W depends on the gate alone.
     """
-    # Adam moves every element at about this rate, so a row of D of them moves sqrt(D) times as far.
-    rate = min(2e-3, 1e-2 / math.sqrt(layer.dim))
     optimizers = (
-        _Adam(layer.parameters(recurse=False), rate),
-        _Adam(layer.gate.parameters(), rate),
+        _Adam(layer.parameters(recurse=False), _RATE),
+        _Adam(layer.gate.parameters(), _RATE),
     )
     history = [Checkpoint(0, *mean_losses(layer, held_out), read_betti())]
     guarded, frozen = history[0].betti == wanted, False
-    least, best = history[0].reconstruction, deepcopy(layer.state_dict())
+    kept, best = 0, deepcopy(layer.state_dict())
     stops = {math.ceil(steps * (count + 1) / _CHECKPOINTS) for count in range(_CHECKPOINTS)}
     for step in range(1, steps + 1):
         batch = next(batches)
+        loss = atlas_loss(batch, layer(batch, return_details=True), chart_weight=_CHART_WEIGHT)
         # In the frame's units, so that Adam's epsilon means the same for all data.
-        (atlas_loss(batch, layer(batch, return_details=True)).total / layer.scale.square()).backward()
+        (loss.total / layer.scale.square()).backward()
         warm_up = min(20 * step / steps, 1)
         for optimizer in optimizers:
             optimizer.step(warm_up * (1 + math.cos(math.pi * (step - 1) / steps)) / 2)
@@ -102,8 +104,8 @@ def train(
             layer.load_state_dict(best)
             layer.gate.requires_grad_(False)
             frozen = True
-        elif history[-1].reconstruction < least:
-            least, best = history[-1].reconstruction, deepcopy(layer.state_dict())
+        elif history[-1].reconstruction < history[kept].reconstruction:
+            kept, best = len(history) - 1, deepcopy(layer.state_dict())
     layer.load_state_dict(best)
     layer.gate.requires_grad_(True)
-    return tuple(history)
+    return tuple(history), kept

@@ -46,7 +46,7 @@ def _above(values: Floats, tau: Floats) -> Integers:
 
 
 def flag_persistence(weights: Floats, floor: float) -> Persistence:
-    """Filter by falling weight, down to `floor`. `weights` [n, n] is symmetric, in [0, 1], with diagonal 1."""
+    """Filter by falling weight, down to `floor`. `weights` [n, n] is symmetric, with diagonal 1."""
     n = len(weights)
     if n == 0:
         return Persistence((np.empty((0, 2)), np.empty((0, 2)), np.empty((0, 2))), floor, 0.0)
