@@ -1,6 +1,6 @@
 """Steer a gate until its nerve has the Betti numbers you ask for.
 
-    python examples/steer_gate.py
+    python -m examples.steer_gate
 
 The only loss is the squared distance of `soft_betti` from the target. Its gradient passes through the overlap
 matrix and the fused overlap kernel to the gate's weights. The result is judged by the exact `Nerve`.

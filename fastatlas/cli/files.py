@@ -48,6 +48,6 @@ def read_rows(path: Path, tensor: str | None, text: TextOptions) -> tuple[NDArra
         raise ValueError(f"expected an array of real numbers, got dtype {rows.dtype}")
     if rows.ndim != 2:
         raise ValueError(
-            f"expected an array of rank 2, [rows, columns], got rank {rows.ndim} with shape {list(rows.shape)}"
+            f"expected rank 2, [rows, columns], got rank {rows.ndim} with shape {list(rows.shape)}"
         )
     return rows, []

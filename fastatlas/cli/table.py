@@ -107,7 +107,7 @@ def _find_start(rows: Sequence[Row], width: int) -> int:
     start = next(
         position
         for position, (_, cells) in enumerate(rows)
-        if _is_number(cells[0]) or (len(cells) == width and any(map(_is_number, cells)))
+        if _is_number(cells[0]) or sum(map(_is_number, cells)) >= (1 if len(cells) == width else 2)
     )
     # pandas names columns 0, 1, 2, ... In a table that holds only integers, that may as well be data.
     first = rows[start][1] if rows[start][1][0].strip() else rows[start][1][1:]

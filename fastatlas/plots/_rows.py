@@ -12,12 +12,10 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
-from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.plots import _style
+from fastatlas.plots import _camera, _style
 from fastatlas.topology.reading import Topology
 
 Floats = NDArray[np.float64]
@@ -64,9 +62,7 @@ def main_charts(layer: AtlasAutoencoder, rows: Rows) -> Integers:
 
 def _sample(layer: AtlasAutoencoder, data: Rows) -> Floats:
     if not isinstance(data, Tensor | np.ndarray):
-        raise TypeError(
-            f"data must be a tensor or an array, got {type(data).__name__}; of a stream, pass a batch"
-        )
+        raise TypeError(f"data must be a tensor or an array, got {type(data).__name__}")
     if data.ndim < 2 or data.shape[-1] != layer.dim or 0 in data.shape:
         raise ValueError(f"data must have a non-empty shape [..., {layer.dim}], got {list(data.shape)}")
     flat = data.reshape(-1, layer.dim)
@@ -77,26 +73,6 @@ def _sample(layer: AtlasAutoencoder, data: Rows) -> Floats:
     if (bad := ~np.isfinite(rows).all(1)).any():
         raise ValueError(f"data must be finite, got NaN or infinity in row {chosen[bad.argmax()]}")
     return rows
-
-
-def _view(rows: Floats, elevation: float) -> Floats:
-    """[N, 3]: across, up and toward the viewer, who looks down on the two leading principal axes."""
-    centred = rows - rows.mean(0)
-    if rows.shape[1] > 2:
-        centred = centred @ randomized_svd(centred, 3, random_state=0)[2].T
-    x, y, z = np.pad(centred, ((0, 0), (0, 3 - centred.shape[1]))).T
-    if z.std() <= 0.15 * y.std():  # a flat cloud is seen face on
-        return np.column_stack([x, y, np.zeros_like(x)])
-    sin, cos = np.sin(np.radians(elevation)), np.cos(np.radians(elevation))
-    return np.column_stack([x, y * sin + z * cos, z * sin - y * cos])
-
-
-def _visibility(view: Floats) -> Floats:
-    """[N]: 1 for a point with nothing in front of it, and toward 0 for one behind other parts of the cloud."""
-    depth = view[:, 2]
-    around = KDTree(view[:, :2]).query(view[:, :2], k=list(range(1, min(len(view), 12) + 1)))[1]
-    behind = depth[around].max(1) - depth
-    return np.asarray(np.exp(-np.square(behind / (0.15 * np.ptp(depth) or 1))))
 
 
 def _chart_colours(n_charts: int, edges: Integers) -> Floats:
@@ -134,7 +110,7 @@ def _draw_loops(axes: Axes, loops: Sequence[Sequence[int]], places: Floats, visi
     return handles
 
 
-def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation: float = 48.0) -> Figure:
+def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation: float = 44.0) -> Figure:
     """The rows of `data` [..., D], coloured by chart, under the nerve and its six shortest loops.
 
     Rows wider than three are projected on their three leading principal axes, where loops may seem to cross.
@@ -150,8 +126,10 @@ def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation:
     np.add.at(centres, charts, rows / counts[charts, None])
     placed = (layer.row_origin * layer.scale + layer.shift).cpu().numpy()
     centres[counts == 0] = placed[counts == 0]
-    view = _view(np.concatenate([rows, centres]), elevation)
-    visible = _visibility(view)
+    loops = topology.nerve.loops()
+    drawn = [len(rows) + np.array(loop) for loop in loops[: len(_style.LOOP_COLOURS)]]
+    view = _camera.view(np.concatenate([rows, centres]), drawn, elevation)
+    visible = _camera.visibility(view)
     (points, places), (visible_points, visible_places) = (
         np.split(a, [len(rows)]) for a in (view[:, :2], visible)
     )
@@ -166,8 +144,8 @@ def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation:
     edges, live = topology.nerve.edges, topology.charts
     colours = _chart_colours(layer.n_charts, edges)
     order = np.argsort(view[: len(rows), 2])
-    strength = (0.12 + 0.88 * visible_points[order])[:, None]
-    size = np.clip(200_000 / len(rows), 12, 36) * (0.5 + 0.5 * visible_points[order])
+    strength = (0.16 + 0.66 * visible_points[order])[:, None]
+    size = 36 * (0.5 + 0.5 * visible_points[order])
     axes.scatter(*points[order].T, s=size, c=1 - strength * (1 - colours[charts[order]]), linewidths=0)
     ink = np.tile([*to_rgb(_style.INK), 1.0], (len(edges), 1))
     ink[:, 3] = (0.07 + 0.7 * visible_places[edges].min(1)) * min(1, (400 / max(len(edges), 1)) ** 0.5)
@@ -179,7 +157,6 @@ def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation:
         linewidths=0,
         zorder=3,
     )
-    loops = topology.nerve.loops()
     if handles := _draw_loops(axes, loops, places, visible_places):
         title = f"the {len(handles)} shortest of {len(loops)} loops" if len(loops) > len(handles) else None
         figure.legend(handles=handles, title=title, loc="outside lower center", ncols=3, frameon=False)

@@ -1,0 +1,107 @@
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from click.testing import CliRunner
+from matplotlib.image import imread
+
+from fastatlas import AtlasAutoencoder
+from fastatlas.cli import folder, main, results
+
+ANGLES = np.random.default_rng(0).uniform(0, 2 * np.pi, 600)
+CIRCLE = np.column_stack([np.cos(ANGLES), np.sin(ANGLES)])
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def fit(tmp_path, *arguments, rows=CIRCLE):
+    np.save(tmp_path / "rows.npy", rows)
+    return run("fit", tmp_path / "rows.npy", "--chart-dim", 1, "--steps", 0, *arguments)
+
+
+def test_demo_finds_the_torus():
+    summary = json.loads(run("demo", "--json").stdout)
+    assert summary["betti"] == [1, 2, 1] and len(summary["loops"]) == 2
+    assert summary["unexplained_variance"] < 0.01 and summary["backend"] in ("cpu", "reference")
+
+
+def test_info_through_the_module():
+    command = [sys.executable, "-m", "fastatlas", "info", "--json"]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert set(report["backends"]) == {"triton", "cpu", "reference"}
+    assert report["auto"]["cpu"] in run("info").stdout
+
+
+def test_fit_writes_everything(tmp_path):
+    np.savetxt(tmp_path / "circle.csv", CIRCLE, delimiter=";", header="x;y", comments="")
+    out = tmp_path / "new" / "results"
+    options = ("--chart-dim", 1, "--steps", 5, "--n-charts", 16, "--top-k", 4, "--out", out, "--json")
+    summary = json.loads(run("fit", tmp_path / "circle.csv", *options).stdout)
+    assert summary == json.loads((out / "summary.json").read_text())
+    assert (summary["betti"], summary["n_rows"], summary["steps"]) == ([1, 1, 0], 600, 5)
+    assert all(imread(out / name).std() > 0 for name in folder.PICTURES)
+    layer = AtlasAutoencoder.from_pretrained(out / "layer")
+    output = layer(torch.tensor(CIRCLE, dtype=torch.float32), return_details=True)
+    assert layer.top_k == 4 and np.abs(output.x_hat.detach().numpy() - CIRCLE).max() < 0.1
+    charts = np.load(out / "row_charts.npy")
+    assert (charts < 0).sum() == summary["n_outliers"]
+    for row in np.flatnonzero(charts >= 0):
+        assert charts[row] == output.charts[row, output.alpha[row].argmax()]
+    assert not list(tmp_path.rglob(".fastatlas*"))
+
+
+def test_results_are_replaced_only_on_request(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "save", lambda *args: (args[-1] / "summary.json").write_text("new"))
+    (tmp_path / "summary.json").write_text("old")
+    refused = fit(tmp_path, "--out", tmp_path)
+    assert refused.exit_code == 1 and "--overwrite" in refused.stderr
+    assert (tmp_path / "summary.json").read_text() == "old"
+    assert "(1, 1, 0)" in fit(tmp_path, "--out", tmp_path, "--overwrite").stdout
+    assert {path.name for path in tmp_path.iterdir()} == {"rows.npy", "summary.json"}
+    assert (tmp_path / "summary.json").read_text() == "new"
+
+
+@pytest.mark.parametrize(("stop", "out"), [(signal.SIGTERM, "."), (signal.SIGTERM, "new/out"), (None, ".")])
+def test_an_interrupted_run_changes_nothing(tmp_path, monkeypatch, stop, out):
+    def interrupted(result, rows, summary, stage):
+        (stage / "summary.json").write_text("{")
+        if stop is None:
+            raise OSError("No space left on device")
+        signal.raise_signal(stop)
+
+    monkeypatch.setattr(results, "save", interrupted)
+    (tmp_path / "summary.json").write_text("old")
+    assert fit(tmp_path, "--out", tmp_path / out, "--overwrite").exit_code == 1
+    assert {path.name for path in tmp_path.iterdir()} == {"rows.npy", "summary.json"}
+    assert (tmp_path / "summary.json").read_text() == "old"
+
+
+def test_results_that_appear_meanwhile_are_kept(tmp_path):
+    with pytest.raises(FileExistsError), folder.staged(tmp_path, overwrite=False) as stage:
+        (stage / "summary.json").write_text("ours")
+        (tmp_path / "summary.json").write_text("theirs")
+    assert (tmp_path / "summary.json").read_text() == "theirs"
+
+
+@pytest.mark.parametrize(
+    ("rows", "arguments", "words"),
+    [
+        (np.where(np.arange(600)[:, None] == 417, np.nan, CIRCLE), (), ["row 417", "column 0"]),
+        (CIRCLE[:3], (), ["rows", "3"]),
+        (np.ones((600, 2)), (), ["all the same"]),
+        (ANGLES, (), ["rows.npy", "rank 1"]),
+        (CIRCLE, ("--chart-dim", 5), ["chart_dim", "5"]),
+        (CIRCLE, ("--top-k", 9, "--n-charts", 8), ["top_k"]),
+        (CIRCLE, ("--device", "abacus"), ["--device"]),
+    ],
+)
+def test_bad_input_gets_a_message(tmp_path, rows, arguments, words):
+    result = fit(tmp_path, "--out", tmp_path / "out", "--json", *arguments, rows=rows)
+    assert result.exit_code != 0 and result.stdout == "" and not (tmp_path / "out").exists()
+    assert all(word in result.stderr.partition("Error: ")[2] for word in words), result.stderr

@@ -1,0 +1,161 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from safetensors.torch import save_file
+
+from fastatlas.cli.files import read_rows
+from fastatlas.cli.table import TextOptions
+
+ROWS = [[0.5, -1234.25], [3.0, 4.5], [-6.0, 0.07]]
+PLAIN = "0.5,-1234.25\n3,4.5\n-6,7e-2\n"
+FORMS = {
+    "plain": PLAIN,
+    "header": "x,y\n" + PLAIN,
+    "Windows": "\ufeff" + PLAIN.replace("\n", "\r\n"),
+    "old Mac": PLAIN.replace("\n", "\r"),
+    "spaces after commas": PLAIN.replace(",", ", "),
+    "tabs": "first axis\tsecond axis\n" + PLAIN.replace(",", "\t"),
+    "aligned": "first axis   second axis\n" + PLAIN.replace(",", "    "),
+    "decimal commas": "sep=;\nx;y\n" + PLAIN.replace(",", ";").replace(".", ","),
+    "decimal commas and spaces": PLAIN.replace(",", " ").replace(".", ","),
+    "quoted, with thousands": '"x, in m","y"\n"0.5","-1,234.25"\n"3","4.5"\n"-6","0.07"',
+    "European thousands": "0,5;-1.234,25\n3;4,5\n-6;0,07",
+    "spaced thousands": "0.5\t\N{MINUS SIGN}1 234.25\n3\t4.5\n-6\t0.07",
+    "titles and blank rows": "Run 7 of 2024\n\nx,y\n" + PLAIN.replace("\n", "\n,\n\n"),
+    "comments": "# x,y\n" + PLAIN + "# end",
+    "trailing delimiters": PLAIN.replace("\n", ",\n"),
+    "an empty margin": ",x,y\n,0.5,-1234.25\n,3,4.5\n,-6,0.07",
+    "joined files": "x,y\n" + PLAIN.replace("\n", "\nx,y\n", 1),
+    "pandas": ",x,y\n7,0.5,-1234.25\n2,3,4.5\n4,-6,0.07",
+    "pandas, unnamed columns": ",0,1\n0,0.5,-1234.25\n1,3,4.5\n2,-6,0.07",
+    "pandas, unnamed and no index": "0,1\n" + PLAIN,
+    "R": '"x" "y"\n"1" 0.5 -1234.25\n"2" 3 4.5\n"3" -6 0.07',
+}
+
+
+def read(tmp_path, text, encoding="utf-8", /, **options):
+    path = tmp_path / "data.csv"
+    path.write_bytes(text.encode(encoding))
+    return read_rows(path, None, TextOptions(**options))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_one_table(tmp_path, form):
+    assert read(tmp_path, FORMS[form])[0].tolist() == ROWS
+
+
+@settings(max_examples=80, deadline=None, derandomize=True)
+@given(
+    arrays(float, st.tuples(st.integers(1, 6), st.integers(2, 5)), elements=st.floats(-1e30, 1e30)),
+    st.sampled_from(",;\t |"),
+    st.booleans(),
+)
+def test_any_table_comes_back_exactly(tmp_path_factory, table, delimiter, header):
+    lines = [[f"c{i}" for i in range(table.shape[1])]] * header + [map(repr, row) for row in table.tolist()]
+    rows, _ = read(tmp_path_factory.getbasetemp(), "\n".join(map(delimiter.join, lines)))
+    np.testing.assert_array_equal(rows, table)
+
+
+def test_integer_rows_are_not_taken_for_a_header(tmp_path):
+    assert read(tmp_path, "0,1\n5,7\n")[0].tolist() == [[0, 1], [5, 7]]
+
+
+def test_a_named_counter_is_kept_with_a_note(tmp_path):
+    rows, notes = read(tmp_path, "id,x\n1,0.5\n2,0.1\n3,0.7")
+    assert rows.shape == (3, 2) and "--columns 2-" in notes[-1]
+
+
+@pytest.mark.parametrize("columns", ["x,y", "2-3", "2, y"])
+def test_chosen_columns(tmp_path, columns):
+    text = "name,x,y,remark\na,0.5,-1234.25,odd\nb,3,4.5,\nc,-6,0.07,"
+    assert read(tmp_path, text, columns=columns)[0].tolist() == ROWS
+
+
+def test_options_settle_what_the_file_cannot(tmp_path):
+    assert read(tmp_path, "1,234;5", decimal=",")[0].tolist() == [[1.234, 5]]
+    assert read(tmp_path, "1,234;5", decimal=".")[0].tolist() == [[1234, 5]]
+    assert read(tmp_path, "3,points\n" + PLAIN, skip_lines=1)[0].tolist() == ROWS
+    assert read(tmp_path, PLAIN.replace(",", "\t\t"), delimiter="space")[0].tolist() == ROWS
+    assert read(tmp_path, "µm,°\n" + PLAIN, "cp1252")[0].tolist() == ROWS
+    assert read(tmp_path, PLAIN, "utf-16", encoding="utf-16")[0].tolist() == ROWS
+    with pytest.raises(ValueError, match="--encoding utf-16"):
+        read(tmp_path, PLAIN, "utf-16")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("x,y\n" + PLAIN * 100 + "1,nan", r"line 302, column 2 \('y'\): expected a finite number"),
+        ("1e999,1\n" + PLAIN, "line 1, column 1: expected a finite number"),
+        ("n/a,1\n" + PLAIN, "line 1, column 1: .* text 'n/a'"),
+        (PLAIN + "#N/A,1", "line 4, column 1: .* text '#N/A'"),
+        (PLAIN + "1_0,1", "line 4, column 1: .* text '1_0'"),
+        (PLAIN + ",1", "line 4, column 1: the value is missing"),
+        ("x,y,kind\n1.5,2,cat\n3,4,dog", r"line 2, column 3 \('kind'\): .* text 'cat'.*--columns"),
+        (PLAIN + "1,2,3", "line 4: a ragged row, with 3 values where others have 2"),
+        (PLAIN + "1", "line 4, column 2: .* ragged row"),
+        ("1\n" + PLAIN, "line 1, column 2: .* ragged row"),
+        ("1 2 3\n4 5 6\n7 8", "line 3: a ragged row"),
+        ("1,234;5,678", "line 1: the comma in '1,234' .* --decimal"),
+        ("0,5;1,5\n2,5;1.5", "line 2, column 2"),
+        ("x,y\n", "found none"),
+        ("\n", "no rows"),
+    ],
+)
+def test_faults_are_placed(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"), [("z", "the header has 'x', 'y'"), ("0-2", "between 1 and 2")]
+)
+def test_unknown_columns(tmp_path, columns, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, FORMS["header"], columns=columns)
+
+
+def test_npy_is_mapped(tmp_path):
+    np.save(tmp_path / "a.npy", np.asfortranarray(ROWS))
+    rows, _ = read_rows(tmp_path / "a.npy", None, TextOptions())
+    assert isinstance(rows, np.memmap) and rows.tolist() == ROWS
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.zeros(5), r"rank 1 with shape \[5\]"),
+        (np.zeros((2, 3, 4)), "rank 3"),
+        (np.zeros((2, 2), complex), "real numbers"),
+        (np.array([[{}]]), "file of numbers"),
+    ],
+)
+def test_wrong_arrays(tmp_path, array, message):
+    np.save(tmp_path / "a.npy", array)
+    with pytest.raises(ValueError, match=message):
+        read_rows(tmp_path / "a.npy", None, TextOptions())
+
+
+def test_safetensors(tmp_path):
+    path = tmp_path / "a.safetensors"
+    save_file({"a": torch.eye(2, dtype=torch.bfloat16)}, path)
+    assert read_rows(path, None, TextOptions())[0].tolist() == [[1, 0], [0, 1]]
+    save_file({"a": torch.eye(2), "b": torch.ones(1, 2)}, path)
+    assert read_rows(path, "b", TextOptions())[0].tolist() == [[1, 1]]
+    with pytest.raises(ValueError, match=r"--tensor .* 'a', 'b'"):
+        read_rows(path, None, TextOptions())
+    with pytest.raises(ValueError, match="apply only to text"):
+        read_rows(path, "a", TextOptions(columns="1"))
+
+
+@pytest.mark.parametrize("name", ["a.npy", "a.safetensors"])
+@pytest.mark.parametrize("kept", [0, 20, -4])
+def test_truncated_files(tmp_path, name, kept):
+    np.save(tmp_path / "a.npy", np.eye(3))
+    save_file({"a": torch.eye(3)}, tmp_path / "a.safetensors")
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:kept])
+    with pytest.raises(ValueError, match="expected a complete"):
+        read_rows(tmp_path / name, None, TextOptions())

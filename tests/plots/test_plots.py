@@ -1,0 +1,98 @@
+import io
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+
+from fastatlas import AtlasAutoencoder, ops, plots, read_topology
+from fastatlas.fitting.result import Checkpoint
+from fastatlas.plots import _camera
+
+
+def circle_atlas(dim=2, n_charts=12, chart_dim=1, **options):
+    angles = torch.linspace(0, 2 * torch.pi, 400)
+    basis = torch.linalg.qr(torch.randn(max(dim, 2), 2, generator=torch.Generator().manual_seed(0))).Q[:dim]
+    rows = torch.stack([angles.cos(), angles.sin()], 1) @ basis.T
+    layer = AtlasAutoencoder(dim, n_charts, chart_dim, track_overlap=True, **options)
+    layer.initialize(rows)
+    with torch.no_grad():
+        layer(rows)
+    return layer, rows, read_topology(layer.overlap.compute())
+
+
+@pytest.mark.parametrize("dim", [2, 3, 20])
+def test_the_nerve_is_drawn_on_the_data(dim):
+    layer, rows, topology = circle_atlas(dim)
+    tracked = layer.overlap.compute()
+    figure = plots.nerve(layer, rows, topology)
+    points, edges, *_, loop, _ = figure.axes[0].collections
+    assert figure.get_suptitle() == "1 piece, 1 loop, 0 voids"
+    np.testing.assert_allclose(np.linalg.norm(np.asarray(points.get_offsets()), axis=1), 1, atol=0.02)
+    assert len(edges.get_segments()) == len(topology.nerve.edges)
+    np.testing.assert_allclose(np.linalg.norm(loop.get_segments(), axis=-1), 1, atol=0.1)
+    assert len(loop.get_segments()) == len(topology.nerve.loops()[0])
+    assert layer.training and torch.equal(layer.overlap.compute(), tracked)
+
+
+@pytest.mark.parametrize(
+    "options", [{"dim": 1, "n_charts": 1}, {"dim": 5, "n_charts": 6, "chart_dim": 2, "top_k": 2}]
+)
+def test_every_picture_renders_and_leaves_matplotlib_alone(options):
+    layer, rows, topology = circle_atlas(**options)
+    settings = dict.copy(matplotlib.rcParams)
+    figures = [
+        plots.nerve(layer, rows.numpy(), topology),
+        plots.coordinates(layer.bfloat16(), rows.bfloat16().view(4, 100, -1)),
+        plots.barcode(topology),
+        plots.overlap(layer.overlap.compute()),
+        plots.history([Checkpoint(0, 0.1, 0.2, 0.0, topology.betti)]),
+    ]
+    for figure in figures:
+        figure.savefig(io.BytesIO(), dpi=30)
+        assert figure.canvas.manager is None  # pyplot doesn't hold it
+    assert dict.copy(matplotlib.rcParams) == settings
+
+
+def test_panels_hold_the_charts_own_coordinates():
+    layer, rows, _ = circle_atlas(3, chart_dim=2)
+    with torch.no_grad():
+        expected = layer.encode(rows[layer(rows, return_details=True).alpha.argmax(1) == 7])[:, 7]
+    dots = plots.coordinates(layer, rows, charts=[7]).axes[0].collections[0]
+    np.testing.assert_allclose(dots.get_offsets(), expected, atol=1e-5)
+
+
+def test_overlaps_are_labelled_with_their_charts():
+    W = ops.overlap(torch.randn(50, 6, generator=torch.Generator().manual_seed(0)).softmax(1)).numpy()
+    axes = plots.overlap(W).axes[0]
+    order = [int(label.get_text()) for label in axes.get_yticklabels()]
+    np.testing.assert_allclose(axes.images[0].get_array(), W[np.ix_(order, order)])
+
+
+def test_an_empty_tracker_can_be_drawn():
+    W = np.zeros((4, 4))
+    for figure in (plots.overlap(W), plots.barcode(read_topology(W))):
+        figure.savefig(io.BytesIO(), dpi=30)
+    assert figure.get_suptitle().endswith("0 pieces, 0 loops, 0 voids")
+
+
+def test_the_far_side_of_a_sphere_is_hidden():
+    points = np.random.default_rng(0).normal(size=(2000, 3))
+    seen = _camera.view(points / np.linalg.norm(points, axis=1, keepdims=True), [], 40)
+    visible = _camera.visibility(seen)
+    assert visible[seen[:, 2] > 0.6].min() > 0.7 and visible[seen[:, 2] < -0.6].mean() < 0.05
+
+
+def test_bad_input():
+    layer, rows, topology = circle_atlas()
+    with pytest.raises(ValueError, match=r"\[..., 2\], got \[400, 1\]"):
+        plots.nerve(layer, rows[:, :1], topology)
+    with pytest.raises(TypeError, match="got list"):
+        plots.nerve(layer, [rows], topology)
+    with pytest.raises(ValueError, match="this layer's 3 charts"):
+        plots.nerve(AtlasAutoencoder(2, 3, 1), rows, topology)
+    with pytest.raises(ValueError, match="between 0 and 11"):
+        plots.coordinates(layer, rows, charts=[12])
+    rows[5] = torch.nan
+    with pytest.raises(ValueError, match="row 5"):
+        plots.coordinates(layer, rows)
