@@ -6,7 +6,16 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 
 SOURCES = Path("kernels/fastatlas_kernels/cpu/csrc")
-FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"]
+# Python's own flags make signed overflow wrap, which costs an instruction for each address in the epilogues.
+FLAGS = [
+    "-fno-wrapv",
+    "-fstrict-overflow",
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-ffp-contract=fast",
+    "-fvisibility=hidden",
+]
 ISAS: dict[str, list[str]] = {"baseline": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     ISAS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mfma"]}

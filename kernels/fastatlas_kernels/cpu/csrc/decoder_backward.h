@@ -72,8 +72,8 @@ class DecoderBackwardKernel {
     float* grad_alpha_part;          // of one chart and 48 columns
     float *alpha, *grad_alpha;       // [chart][64]
     float* quads;                    // the codes as [chart][row / 4][d][row % 4]
-    float* sums;                     // [chart][column / 4]: dWd as [d][column % 4], then a vector of dbd's parts
-    float* enc_bias;                 // [chart][d][lanes]
+    float* sums;      // [chart][column / 4]: dWd as [d][column % 4], then a vector of dbd's parts
+    float* enc_bias;  // [chart][d][lanes]
     Lookahead ahead;
   };
 
@@ -149,16 +149,18 @@ class DecoderBackwardKernel {
       const Index next_column = column + n_columns < dim ? column + n_columns : 0;
       for (Index i = 0; i < n; ++i) {
         const Index chart = task.first_chart + i;
-        expect_decoder(space.ahead, in_, i + 1 < n ? chart + 1 : task.first_chart, i + 1 < n ? column : next_column);
+        expect_decoder(space.ahead, in_, i + 1 < n ? chart + 1 : task.first_chart,
+                       i + 1 < n ? column : next_column);
         if (i == 0 && (next_column > 0 || tile.index + 1 < task.end_tile))
           expect_rows(plan_.tile(tile.index + (next_column == 0)), next_column, space.ahead);
         const auto find_dy = in_.grad_error ? &DecoderBackwardKernel::output_gradient<true>
                                             : &DecoderBackwardKernel::output_gradient<false>;
         (this->*find_dy)(chart, i, column, n_columns, codes + i * chart_codes, n_rows, space);
-        product({in_.dec_weight + (chart * dim + column) * chart_dim, 1, chart_dim, space.dy, chart_dim, n_columns, n_rows},
+        product({in_.dec_weight + (chart * dim + column) * chart_dim, 1, chart_dim, space.dy, chart_dim,
+                 n_columns, n_rows},
                 space.ahead, from_zero, Accumulate{grad_codes + i * chart_codes, column == 0});
-        add_sums(space.sums + i * chart_sums_ + column / 4 * sums_stride_, space.quads + i * chart_quads, n_columns,
-                 n_rows, space);
+        add_sums(space.sums + i * chart_sums_ + column / 4 * sums_stride_, space.quads + i * chart_quads,
+                 n_columns, n_rows, space);
       }
     }
 
@@ -187,23 +189,24 @@ class DecoderBackwardKernel {
   void output_gradient(Index chart, Index i, Index column, Index n_columns, const float* codes, Index n_rows,
                        Workspace& space) const {
     decode(in_, chart, column, n_columns, codes, n_rows, space.ahead,
-           [floor = activation_floor(in_), g = space.g, x = space.x, dy = space.dy, grad_error = space.grad_error,
-            alpha = space.alpha + i * kTile,
+           [floor = activation_floor(in_), g = space.g, x = space.x, dy = space.dy,
+            grad_error = space.grad_error, alpha = space.alpha + i * kTile,
             grad_alpha = space.grad_alpha_part](Index out, Index lane, const auto& sums) INLINE_LAMBDA {
              const Vec weight = load(alpha + lane), lowest = splat(floor);
-             const Vec error_weight = kWithError ? load(grad_error + lane) : Vec{}, twice = error_weight + error_weight;
+             const Vec error_weight = kWithError ? load(grad_error + lane) : Vec{},
+                       twice = error_weight + error_weight;
              Vec along{}, squared{};
-             each_out(out, sums, [&](Index o, Vec sum) INLINE_LAMBDA {
-               const Index at = o * kTile + lane;
+             const Index block = out * kTile + lane;
+             each_out(sums, [&](int o, Vec sum) INLINE_LAMBDA {
                const Vec y = larger(lowest, sum);
-               Vec upstream = load(g + at);
+               Vec upstream = load(g + block + o * kTile);
                along += upstream * y;
                if constexpr (kWithError) {
-                 const Vec miss = y - load(x + at);
+                 const Vec miss = y - load(x + block + o * kTile);
                  squared += miss * miss;
                  upstream += twice * miss;
                }
-               store(dy + at, where_above(y, lowest, weight * upstream));
+               store(dy + block + o * kTile, where_above(y, lowest, weight * upstream));
              });
              add_to(grad_alpha + lane, kWithError ? along + error_weight * squared : along);
            });
@@ -211,11 +214,11 @@ class DecoderBackwardKernel {
   }
 
   void add_sums(float* sums, const float* quads, Index n_columns, Index n_rows, Workspace& space) const {
-    product<QuadMultiplyAdd>({space.dy, kTile, 4, quads, n_columns, ceil_div(n_rows, 4), quad_lanes_, quad_lanes_},
-                             space.ahead, from_zero,
-                             [sums, stride = sums_stride_](Index out, Index lane, const Vec(&parts)[4]) INLINE_LAMBDA {
-                               add_to(sums + (out >> 2) * stride + lane, sum_quads(parts));
-                             });
+    product<QuadMultiplyAdd>(
+        {space.dy, kTile, 4, quads, n_columns, ceil_div(n_rows, 4), quad_lanes_, quad_lanes_}, space.ahead,
+        from_zero, [sums, stride = sums_stride_](Index out, Index lane, const Vec(&parts)[4]) INLINE_LAMBDA {
+          add_to(sums + (out >> 2) * stride + lane, sum_quads(parts));
+        });
     for (Index column = 0; column < n_columns; column += 4) {
       Vec parts[4] = {};
       for (Index lane = 0; lane < n_rows; lane += kLanes)
@@ -225,7 +228,8 @@ class DecoderBackwardKernel {
   }
 
   // One chart's sums, in the parameters' own layout.
-  void write_sums(const float* __restrict sums, float* __restrict dec_weight, float* __restrict dec_bias) const {
+  void write_sums(const float* __restrict sums, float* __restrict dec_weight,
+                  float* __restrict dec_bias) const {
     const Index chart_dim = in_.chart_dim;
     for (Index column = 0; column < in_.dim; column += 4, sums += sums_stride_)
       with_constant<4>(in_.dim - column, [&](auto n_columns) INLINE_LAMBDA {

@@ -18,7 +18,10 @@ class EncoderBackwardKernel {
     const Index group_tasks = ceil_div(plan_.group_codes, code_step) * n_strips_;
     const Index weight_tasks = plan_.n_groups * group_tasks;
     // Routed tiles share rows, so one task takes them all.
-    const Index n_runs = !in_.grad_x ? 0 : plan_.routed ? 1 : min(pieces, n_tiles), row_tasks = n_runs * n_strips_;
+    const Index n_runs = !in_.grad_x    ? 0
+                         : plan_.routed ? 1
+                                        : min(pieces, n_tiles),
+                row_tasks = n_runs * n_strips_;
     team.run(row_tasks + weight_tasks, [&](Index task) {
       [[maybe_unused]] const FlushSubnormals flush;
       const Index column = task % n_strips_ * kTile;
@@ -27,7 +30,8 @@ class EncoderBackwardKernel {
         return row_gradient(n_tiles * run / n_runs, n_tiles * (run + 1) / n_runs, column);
       }
       const Index first = (task - row_tasks) % group_tasks / n_strips_ * code_step;
-      weight_gradient((task - row_tasks) / group_tasks, first, min(code_step, plan_.group_codes - first), column);
+      weight_gradient((task - row_tasks) / group_tasks, first, min(code_step, plan_.group_codes - first),
+                      column);
     });
   }
 
@@ -44,7 +48,9 @@ class EncoderBackwardKernel {
     if (plan_.routed) fill_zero(grad_x, in_.n_rows);
     for (Index code = 0; code < plan_.group_codes; code += kMostCodes) {
       const Index depth = min(kMostCodes, plan_.group_codes - code);
-      const auto weights = [&](const Tile& tile) { return Rows{depth, tile.first_chart * in_.chart_dim + code}; };
+      const auto weights = [&](const Tile& tile) {
+        return Rows{depth, tile.first_chart * in_.chart_dim + code};
+      };
       const Source enc_weight{in_.enc_weight + column, dim, width};
       for (Index index = first_tile; index < end_tile; ++index) {
         const Tile& tile = plan_.tile(index);
@@ -56,16 +62,17 @@ class EncoderBackwardKernel {
           if (width == kTile) expect(ahead, grad_x, next.rows);
           ahead.add(grad_codes_ + plan_.codes_offset(index + 1) + code * kTile, depth * kTile);
         }
-        product({grad_codes_ + plan_.codes_offset(index) + code * kTile, 1, kTile, panel, tile.rows.count, depth, width},
+        product({grad_codes_ + plan_.codes_offset(index) + code * kTile, 1, kTile, panel, tile.rows.count,
+                 depth, width},
                 ahead, from_zero,
-                [grad_x, rows = tile.rows, add = plan_.routed || code > 0](Index out, Index lane, const auto& sums)
-                    INLINE_LAMBDA {
-                      const Index left = grad_x.count - lane;
-                      each_out(out, sums, [&](Index r, Vec sum) INLINE_LAMBDA {
-                        float* at = grad_x.row(rows[r]) + lane;
-                        store_first(at, add ? sum + load_first(at, left) : sum, left);
-                      });
-                    });
+                [grad_x, rows = tile.rows, add = plan_.routed || code > 0](Index out, Index lane,
+                                                                           const auto& sums) INLINE_LAMBDA {
+                  const Index left = grad_x.count - lane;
+                  each_out(sums, [&](int o, Vec sum) INLINE_LAMBDA {
+                    float* at = grad_x.row(rows[out + o]) + lane;
+                    store_first(at, add ? sum + load_first(at, left) : sum, left);
+                  });
+                });
       }
     }
   }
@@ -83,7 +90,8 @@ class EncoderBackwardKernel {
       const Rows rows = plan_.tile(index).rows;
       load_straight(x, rows, panel);
       if (index + 1 < end_tile && width == kTile) expect(ahead, x, plan_.tile(index + 1).rows);
-      product({grad_codes_ + plan_.codes_offset(index) + first_code * kTile, kTile, 1, panel, n_codes, rows.count, width},
+      product({grad_codes_ + plan_.codes_offset(index) + first_code * kTile, kTile, 1, panel, n_codes,
+               rows.count, width},
               ahead, from_zero, Accumulate{sums, index == first_tile});
     }
     store_straight(sums, {n_codes, 0}, to);

@@ -4,7 +4,8 @@
 //   mix_tile      for 48 columns at a time, in L1: the sum over charts of alpha * relu(Wd codes + bd)
 //
 // With many dense tiles, a task does both for one tile and its codes stay in cache. With few rows, or routed
-// ones, all tiles are encoded first, and then each task owns some columns of x_hat. No two tasks share an output.
+// ones, all tiles are encoded first, and then each task owns some columns of x_hat. No two tasks share an
+// output.
 #pragma once
 
 #include "plan.h"
@@ -13,7 +14,8 @@ namespace fastatlas {
 
 class MixForwardKernel {
  public:
-  MixForwardKernel(const MixForward& in, Index n_threads) : in_(in), plan_(in), team_(team_for(in, n_threads)) {}
+  MixForwardKernel(const MixForward& in, Index n_threads)
+      : in_(in), plan_(in), team_(team_for(in, n_threads)) {}
 
   void run() const {
     if (!plan_.routed && plan_.n_tiles() >= wanted_tasks() && plan_.group_codes <= kMostCodesInScratch)
@@ -81,7 +83,8 @@ class MixForwardKernel {
         const Tile& tile = plan_.tile(index);
         mix_tile(tile, first, end, codes + plan_.codes_offset(index), space);
         if (in_.error)
-          for (Index r = 0; r < tile.rows.count; ++r) errors[strip * in_.n_rows + tile.rows[r]] += space.error_total[r];
+          for (Index r = 0; r < tile.rows.count; ++r)
+            errors[strip * in_.n_rows + tile.rows[r]] += space.error_total[r];
       }
     });
     if (!in_.error) return;
@@ -108,9 +111,10 @@ class MixForwardKernel {
         expect(space.ahead, Source{weight, dim, depth}, {min(code_step, end - code - n_codes), n_codes});
         product({weight, dim, 1, space.x, n_codes, depth, tile.rows.count}, space.ahead, from_zero,
                 [=](Index out, Index lane, const auto& sums) INLINE_LAMBDA {
-                  each_out(out, sums, [&](Index o, Vec sum) INLINE_LAMBDA {
-                    float* at = to + o * kTile + lane;
-                    sum += is_first ? splat(bias[o]) : load(at);
+                  float* block = to + (out * kTile + lane);
+                  each_out(sums, [&](int o, Vec sum) INLINE_LAMBDA {
+                    float* at = block + o * kTile;
+                    sum += is_first ? splat(bias[out + o]) : load(at);
                     store(at, is_last ? larger(Vec{}, sum) : sum);
                   });
                 });
@@ -133,8 +137,10 @@ class MixForwardKernel {
       if (in_stages) std::fill_n(space.mixed_total, n_columns * kTile, 0.0f);
       for (Index i = 0; i < n_charts; ++i) {
         const Index chart = tile.first_chart + i;
-        if (i + 1 < n_charts) expect_decoder(space.ahead, in_, chart + 1, column);
-        else if (column + n_columns < end) expect_decoder(space.ahead, in_, tile.first_chart, column + n_columns);
+        if (i + 1 < n_charts)
+          expect_decoder(space.ahead, in_, chart + 1, column);
+        else if (column + n_columns < end)
+          expect_decoder(space.ahead, in_, tile.first_chart, column + n_columns);
         const auto add = in_.error ? &MixForwardKernel::add_chart<true> : &MixForwardKernel::add_chart<false>;
         (this->*add)(chart, column, n_columns, codes + i * in_.chart_dim * kTile, space.alpha + i * kTile,
                      tile.rows.count, space);
@@ -147,18 +153,19 @@ class MixForwardKernel {
   }
 
   template <bool kWithError>
-  void add_chart(Index chart, Index column, Index n_columns, const float* codes, const float* alpha, Index n_rows,
-                 Workspace& space) const {
+  void add_chart(Index chart, Index column, Index n_columns, const float* codes, const float* alpha,
+                 Index n_rows, Workspace& space) const {
     decode(in_, chart, column, n_columns, codes, n_rows, space.ahead,
            [alpha, floor = activation_floor(in_), x = space.x, mixed = space.mixed, error = space.error](
                Index out, Index lane, const auto& sums) INLINE_LAMBDA {
              const Vec weight = load(alpha + lane), lowest = splat(floor);
              Vec squared{};
-             each_out(out, sums, [&](Index o, Vec sum) INLINE_LAMBDA {
+             const Index block = out * kTile + lane;
+             each_out(sums, [&](int o, Vec sum) INLINE_LAMBDA {
                const Vec y = larger(lowest, sum);
-               add_to(mixed + o * kTile + lane, weight * y);
+               add_to(mixed + block + o * kTile, weight * y);
                if constexpr (kWithError) {
-                 const Vec miss = y - load(x + o * kTile + lane);
+                 const Vec miss = y - load(x + block + o * kTile);
                  squared += miss * miss;
                }
              });

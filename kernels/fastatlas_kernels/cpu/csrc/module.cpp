@@ -68,10 +68,10 @@ PyMethodDef methods[] = {
 }  // namespace
 }  // namespace fastatlas
 
-#define DEFINE_MODULE(name)                                                                \
-  PyMODINIT_FUNC PyInit_##name() {                                                         \
+#define DEFINE_MODULE(name)                                                                  \
+  PyMODINIT_FUNC PyInit_##name() {                                                           \
     static PyModuleDef module{PyModuleDef_HEAD_INIT, #name, nullptr, 0, fastatlas::methods}; \
-    return PyModule_Create(&module);                                                       \
+    return PyModule_Create(&module);                                                         \
   }
 #define DEFINE_EXPANDED(name) DEFINE_MODULE(name)
 DEFINE_EXPANDED(MODULE)

@@ -33,8 +33,8 @@ inline void overlap_forward(const OverlapForward& in, Index n_threads) {
       for (Index row = chunk * kChunk; row < min((chunk + 1) * kChunk, in.n_rows); row += kRun) {
         const Rows rows{min(kRun, in.n_rows - row), row};
         load_straight({in.alpha + column, m, width}, rows, panel);
-        product<MinAdd>({in.alpha + row * m, 1, m, panel, column + width, rows.count, width}, ahead, from_zero,
-                        Accumulate{sums, row == chunk * kChunk});
+        product<MinAdd>({in.alpha + row * m, 1, m, panel, column + width, rows.count, width}, ahead,
+                        from_zero, Accumulate{sums, row == chunk * kChunk});
       }
       for (Index i = 0; i < column + width; ++i)
         for (Index j = 0; j < width; ++j) totals[task][i * kStrip + j] += sums[i * kTile + j];
@@ -42,7 +42,8 @@ inline void overlap_forward(const OverlapForward& in, Index n_threads) {
   });
   const auto entry = [&](Index i, Index j) {
     double sum = 0;
-    for (Index slice = 0; slice < n_slices; ++slice) sum += totals[j / kStrip * n_slices + slice][i * kStrip + j % kStrip];
+    for (Index slice = 0; slice < n_slices; ++slice)
+      sum += totals[j / kStrip * n_slices + slice][i * kStrip + j % kStrip];
     return sum;
   };
   std::vector<double> diagonal(m);
@@ -62,11 +63,9 @@ INLINE void overlap_backward_block(const OverlapBackward& in, const float* half,
   const Index m = in.n_charts;
   const float* alpha = in.alpha + row * m;
   Vec own[kRows][kVectors], below[kRows][kVectors] = {}, up_to[kRows][kVectors] = {};
-  UNROLL for (int r = 0; r < kRows; ++r)
-    UNROLL for (int v = 0; v < kVectors; ++v)
-      own[r][v] = load_first(alpha + r * m + column + v * kLanes, m - column - v * kLanes);
-  for (Index j = 0; j < m; ++j)
-    UNROLL for (int v = 0; v < kVectors; ++v) {
+  UNROLL for (int r = 0; r < kRows; ++r) UNROLL for (int v = 0; v < kVectors; ++v) own[r][v] =
+      load_first(alpha + r * m + column + v * kLanes, m - column - v * kLanes);
+  for (Index j = 0; j < m; ++j) UNROLL for (int v = 0; v < kVectors; ++v) {
       const Vec share = load(half + (j * kVectors + v) * kLanes);
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Vec other = splat(alpha[r * m + j]);
@@ -74,8 +73,7 @@ INLINE void overlap_backward_block(const OverlapBackward& in, const float* half,
         up_to[r][v] = add_where_not_below(up_to[r][v], other, own[r][v], share);
       }
     }
-  UNROLL for (int r = 0; r < kRows; ++r)
-    UNROLL for (int v = 0; v < kVectors; ++v)
+  UNROLL for (int r = 0; r < kRows; ++r) UNROLL for (int v = 0; v < kVectors; ++v)
       store_first(in.grad_alpha + (row + r) * m + column + v * kLanes, below[r][v] + up_to[r][v],
                   m - column - v * kLanes);
 }

@@ -43,7 +43,9 @@ class Plan {
       first_tiles_.push_back(n_tiles());
       for (Index at = starts[group]; at < starts[group + 1]; at += kTile) {
         const Index count = min(kTile, starts[group + 1] - at);
-        tiles_.push_back({n_tiles(), group, {count, at, routed ? &rows_[at] : nullptr},
+        tiles_.push_back({n_tiles(),
+                          group,
+                          {count, at, routed ? &rows_[at] : nullptr},
                           {count, at, routed ? &pairs_[at] : nullptr}});
       }
     }
@@ -90,7 +92,9 @@ inline Team team_for(const MixInputs& in, Index n_threads) {
 }
 
 // The decoder's activation is max(floor, y), so that one kernel serves both.
-inline float activation_floor(const MixInputs& in) { return in.relu ? 0 : -std::numeric_limits<float>::infinity(); }
+inline float activation_floor(const MixInputs& in) {
+  return in.relu ? 0 : -std::numeric_limits<float>::infinity();
+}
 
 // Hands `finish` one chart's pre-activations, Wd codes + bd, for `n_columns` columns and a tile's rows.
 template <class Finish>
@@ -98,8 +102,9 @@ INLINE void decode(const MixInputs& in, Index chart, Index column, Index n_colum
                    Index n_rows, Lookahead& ahead, const Finish& finish) {
   const Index at = chart * in.dim + column;
   const float* bias = in.dec_bias + at;
-  product({in.dec_weight + at * in.chart_dim, in.chart_dim, 1, codes, n_columns, in.chart_dim, n_rows}, ahead,
-          [bias](Index out) INLINE_LAMBDA { return splat(bias[out]); }, finish);
+  product(
+      {in.dec_weight + at * in.chart_dim, in.chart_dim, 1, codes, n_columns, in.chart_dim, n_rows}, ahead,
+      [bias](Index out) INLINE_LAMBDA { return splat(bias[out]); }, finish);
 }
 
 inline void expect_decoder(Lookahead& ahead, const MixInputs& in, Index chart, Index column) {

@@ -39,7 +39,8 @@ class Buffer {
   explicit Buffer(Index size = 0) : size_(size), storage_(size ? new float[size + 16] : nullptr) {}
   Index size() const { return size_; }
   float* data() const {
-    return reinterpret_cast<float*>((reinterpret_cast<std::uintptr_t>(storage_.get()) + 63) & ~std::uintptr_t{63});
+    return reinterpret_cast<float*>((reinterpret_cast<std::uintptr_t>(storage_.get()) + 63) &
+                                    ~std::uintptr_t{63});
   }
 
  private:

@@ -36,11 +36,11 @@ inline void load_transposed(const Source from, const Rows rows, float* panel) {
     for (Index i = 0; i < n_rows; ++i) starts[i] = from.row(rows[r + i]);
     for (Index c = 0; c < from.count; c += kLanes) {
       Vec square[kLanes];
-      UNROLL for (int i = 0; i < kLanes; ++i)
-        square[i] = i < n_rows ? load_first(starts[i] + c, from.count - c) : Vec{};
+      UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
+          i < n_rows ? load_first(starts[i] + c, from.count - c) : Vec{};
       transpose(square);
-      UNROLL for (int i = 0; i < kLanes; ++i)
-        if (c + i < from.count) store(panel + (c + i) * kTile + r, square[i]);
+      UNROLL for (int i = 0; i < kLanes; ++i) if (c + i < from.count)
+          store(panel + (c + i) * kTile + r, square[i]);
     }
   }
 }
@@ -51,13 +51,13 @@ inline void store_transposed(const float* panel, const Rows rows, const Target t
     for (Index c = 0; c < to.count; c += kLanes) {
       const Index width = to.count - c;
       Vec square[kLanes];
-      UNROLL for (int i = 0; i < kLanes; ++i) square[i] = i < width ? load(panel + (c + i) * kTile + r) : Vec{};
+      UNROLL for (int i = 0; i < kLanes; ++i) square[i] =
+          i < width ? load(panel + (c + i) * kTile + r) : Vec{};
       transpose(square);
-      UNROLL for (int i = 0; i < kLanes; ++i)
-        if (r + i < rows.count) {
-          float* at = to.row(rows[r + i]) + c;
-          store_first(at, add ? square[i] + load_first(at, width) : square[i], width);
-        }
+      UNROLL for (int i = 0; i < kLanes; ++i) if (r + i < rows.count) {
+        float* at = to.row(rows[r + i]) + c;
+        store_first(at, add ? square[i] + load_first(at, width) : square[i], width);
+      }
     }
 }
 

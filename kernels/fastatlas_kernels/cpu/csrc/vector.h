@@ -7,7 +7,13 @@
 #include <utility>
 
 #if defined(__x86_64__)
+#pragma GCC diagnostic push  // GCC 12 warns about its own header, thousands of times
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #endif
 
 #include "arguments.h"
@@ -49,8 +55,12 @@ INLINE Vec splat(float value) { return value - Vec{}; }
 // where_above is `value` unless a <= b, and zero there. The add_where_* functions add such a value to a sum.
 #if defined(__AVX512F__)
 INLINE __mmask16 first_lanes(Index count) { return count >= kLanes ? 0xffff : (1u << count) - 1; }
-INLINE Vec load_first(const float* from, Index count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
-INLINE void store_first(float* to, Vec value, Index count) { _mm512_mask_storeu_ps(to, first_lanes(count), value); }
+INLINE Vec load_first(const float* from, Index count) {
+  return _mm512_maskz_loadu_ps(first_lanes(count), from);
+}
+INLINE void store_first(float* to, Vec value, Index count) {
+  _mm512_mask_storeu_ps(to, first_lanes(count), value);
+}
 INLINE Vec splat_quad(const float* from) { return _mm512_broadcast_f32x4(_mm_loadu_ps(from)); }
 INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 INLINE Vec smaller(Vec a, Vec b) { return _mm512_min_ps(a, b); }
@@ -62,7 +72,9 @@ INLINE Vec where_above(Vec a, Vec b, Vec value) {
   return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ), value);
 }
 INLINE Vec add_where_above(Vec sum, Vec a, Vec b, Vec value) { return add_if<_CMP_NLE_UQ>(sum, a, b, value); }
-INLINE Vec add_where_not_below(Vec sum, Vec a, Vec b, Vec value) { return add_if<_CMP_NLT_UQ>(sum, a, b, value); }
+INLINE Vec add_where_not_below(Vec sum, Vec a, Vec b, Vec value) {
+  return add_if<_CMP_NLT_UQ>(sum, a, b, value);
+}
 #else
 INLINE Vec load_first(const float* from, Index count) {
   if (count >= kLanes) return load(from);
@@ -75,7 +87,9 @@ INLINE void store_first(float* to, Vec value, Index count) {
   UNROLL for (int lane = 0; lane < kLanes - 1; ++lane) if (lane < count) to[lane] = value[lane];
 }
 #if defined(__AVX2__)
-INLINE Vec splat_quad(const float* from) { return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from)); }
+INLINE Vec splat_quad(const float* from) {
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
+}
 INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 #else
@@ -107,8 +121,8 @@ INLINE void exchange(Vec& a, Vec& b, std::integer_sequence<int, kLane...>) {
 
 template <int kRun = kLanes / 2>
 INLINE void transpose(Vec (&square)[kLanes]) {
-  UNROLL for (int i = 0; i < kLanes; ++i)
-    if (!(i & kRun)) exchange<kRun>(square[i], square[i + kRun], LaneSequence{});
+  UNROLL for (int i = 0; i < kLanes; ++i) if (!(i & kRun))
+      exchange<kRun>(square[i], square[i + kRun], LaneSequence{});
   if constexpr (kRun > 1) transpose<kRun / 2>(square);
 }
 
