@@ -98,7 +98,7 @@ def tail_parity(case: Case, n_tail_charts: int, device: str) -> dict[str, float]
         None if inputs.grad_error is None else inputs.grad_error[rows],
         inputs.relu,
     )
-    cuts = [rows, rows, rows, (rows, columns), *[slice(skipped, None)] * 4]
+    cuts: list[slice | tuple[slice, slice]] = [rows, rows, rows, (rows, columns), *[slice(skipped, None)] * 4]
     return check_mix(
         tail, {name: value[cut] for (name, value), cut in zip(step(inputs).items(), cuts, strict=True)}
     )

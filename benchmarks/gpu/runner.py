@@ -33,13 +33,12 @@ def use_interpreter() -> None:
 def _attempt(named: tuple[str, Callable[[], object]]) -> tuple[str, Outcome]:
     name, task = named
     try:
+        torch.cuda.empty_cache()
         return name, {"status": "passed", "result": task()}
     except torch.OutOfMemoryError as error:
         return name, {"status": "skipped", "reason": str(error)}
     except Exception:
         return name, {"status": "failed", "reason": traceback.format_exc()[-3000:]}
-    finally:
-        torch.cuda.empty_cache()
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -111,7 +112,7 @@ def jobs(rehearse: bool) -> list[Job]:
 
 
 def neighbours(job: Job, tile: Tile) -> list[Tile]:
-    changes: list[dict[str, int]] = [
+    changes: list[dict[str, Any]] = [
         {"warps": 2 * tile.warps},
         {"rows": 2 * tile.rows, "warps": 2 * tile.warps},
     ]
@@ -123,7 +124,7 @@ def neighbours(job: Job, tile: Tile) -> list[Tile]:
         changes += [{size: getattr(tile, size) * 2}, {size: getattr(tile, size) // 2}]
     if job.kernel in _TAKE_BIAS_BY_DOT:
         changes.append({"bias_by_dot": not tile.bias_by_dot})
-    tiles = [Tile(**asdict(tile) | change) for change in changes]
+    tiles = [replace(tile, **change) for change in changes]
     sides = (size for size in _SIZES[job.kernel] if size != "charts")
     shortest = 1 if job.kernel.startswith(("small", "overlap")) else config.MIN_DOT
     limits = {"charts": 1} | dict.fromkeys(sides, shortest)

@@ -1,16 +1,18 @@
 """Checks on compiled kernels. They need no GPU, but a process without the interpreter.
 
-test_compiled.py runs a sample. For every tile of every table, which takes about half an hour of one core:
+test_compiled.py runs a sample. For every tile of every table, which is about a thousand kernels:
 
     python -m tests.triton_kernels.compiled everything [TARGET ...]
 """
 
+import collections
 import itertools
 import re
 import sys
 from dataclasses import replace
 
 import torch
+import triton
 
 from benchmarks.gpu.cases import SHAPES, Case
 from benchmarks.gpu.compiler import TARGETS, compile_overlap, compile_step
@@ -88,22 +90,22 @@ def precision(arch):
     """float32 dots reach the tensor cores only when torch allows TF32."""
     for setting, expected in (("highest", ""), ("high", "HMMA")):
         torch.set_float32_matmul_precision(setting)
-        launches = compile_step(arch, Case(100, 16, 1, 16, dtype="float32"))
+        launches = compile_step(arch, Case(100, MAX_DIM, MAX_CHARTS, MAX_CHART_DIM, dtype="float32"))
+        assert_launchable(arch, launches)
         assert {launch.code().matrix for launch in launches} == {expected}, setting
 
 
 def recompiles(arch):
-    """Once each form has been met, no value of N compiles anything."""
-    lengths = [1, 2, 15, 16, 17, 32, 33, 64, *(int(50 * 1.3**power) for power in range(42))]
-    compiled = set()
-    for n_rows in lengths:
-        launches = compile_overlap(arch, n_rows, 128)
+    """Count what Triton would compile for fifty values of N. A hook that returns True skips the work."""
+    keys = collections.defaultdict(set)
+    triton.knobs.runtime.jit_cache_hook = lambda fn, key, **_: keys[fn.name].add(key) or True
+    for n_rows in [1, 2, 15, 16, 17, 32, 33, 64, *(int(50 * 1.3**power) for power in range(42))]:
+        compile_overlap(arch, n_rows, 128)
         for shape in ("gpt2", "points", "routed"):
-            launches += compile_step(arch, replace(SHAPES[shape], n_rows=n_rows, with_error=True))
-        compiled |= {(launch.name, launch.metadata.hash) for launch in launches}
+            compile_step(arch, replace(SHAPES[shape], n_rows=n_rows, with_error=True))
     # encode has three forms (few rows, split, routed), and no other kernel more than two.
-    for name, group in itertools.groupby(sorted(compiled), lambda kernel: kernel[0]):
-        assert len(list(group)) <= (3 if name == "encode" else 2), name
+    assert len(keys.pop("encode_kernel")) == 3
+    assert all(len(variants) <= 2 for variants in keys.values()), keys
 
 
 def everything(*targets):

@@ -65,7 +65,7 @@ def backward_codes_kernel(
         rows, live = row_span(tl.program_id(0) // groups, n_rows, T.rows)
         pairs = rows * P.n_charts + first_chart
 
-    code = ()
+    code: tl.tuple = ()
     for i in tl.static_range(CHARTS):
         code += (load_codes(codes, pairs + i, only_if(first_chart + i < P.n_charts, live), P),)
     g_error = tl.load(grad_error + rows, live, 0.0)[:, None] if P.with_error else 0.0

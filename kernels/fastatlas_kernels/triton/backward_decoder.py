@@ -98,7 +98,8 @@ def backward_decoder_kernel(
     stride = tl.cdiv(n_rows.to(tl.int64), T.rows) * T.rows
     count = tl.minimum(n_rows - begin, length).to(tl.int32)
 
-    decoders, biases = (), ()
+    decoders: tl.tuple = ()
+    biases: tl.tuple = ()
     for i in tl.static_range(CHARTS):
         chart = tl.minimum(first_chart + i, P.n_charts - 1)
         decoders += (load_decoder(dec_weight, chart, cols, inside, P),)

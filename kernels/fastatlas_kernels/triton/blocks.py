@@ -152,7 +152,7 @@ def store_mixture(
 @triton.jit
 def repeat(tensor: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """A tuple of accumulators. Unlike one more tensor axis, a tuple unrolls into registers."""
-    tensors = ()
+    tensors: tl.tuple = ()
     for _ in tl.static_range(COUNT):
         tensors += (tensor,)
     return tensors
@@ -161,7 +161,7 @@ def repeat(tensor: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 @triton.jit
 def put(tensors: tl.tuple, INDEX: tl.constexpr, value: tl.tensor) -> tl.tuple:
     """The tuple with one item replaced."""
-    changed = ()
+    changed: tl.tuple = ()
     for index in tl.static_range(len(tensors)):
         changed += (value if index == INDEX else tensors[index],)
     return changed

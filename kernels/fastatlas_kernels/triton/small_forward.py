@@ -20,7 +20,7 @@ def is_small(dim: int, chart_dim: int) -> bool:
 @triton.jit
 def load_fields(records: tl.tensor, indices: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
     """The columns of a [..., COUNT] array at `indices`, as a tuple of float32 tensors."""
-    fields = ()
+    fields: tl.tuple = ()
     for field in tl.static_range(COUNT):
         fields += (tl.load(records + indices * COUNT + field, live, 0.0).to(tl.float32),)
     return fields
@@ -29,7 +29,7 @@ def load_fields(records: tl.tensor, indices: tl.tensor, live: tl.tensor, COUNT: 
 @triton.jit
 def affine(matrix: tl.tuple, bias: tl.tuple, vector: tl.tuple) -> tl.tuple:
     """matrix @ vector + bias, on tuples; the matrix is flat and row-major."""
-    outputs = ()
+    outputs: tl.tuple = ()
     for i in tl.static_range(len(bias)):
         total = bias[i]
         for j in tl.static_range(len(vector)):
