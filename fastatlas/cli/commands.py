@@ -121,7 +121,7 @@ def _torus(seed: int) -> NDArray[np.float64]:
     around, through = rng.uniform(0, 2 * np.pi, (2, _DEMO_ROWS))
     radius = 2 + np.cos(through)
     points = np.column_stack([radius * np.cos(around), radius * np.sin(around), np.sin(through)])
-    return points + rng.normal(0, 0.025, points.shape)
+    return rng.normal(points, 0.025)
 
 
 @main.command()

@@ -30,6 +30,7 @@ def summarise(result: FitResult, seed: int, notes: list[str]) -> dict[str, Any]:
         "top_k": layer.top_k,
         "dead_share": result.dead_share,
         "steps": result.history[-1].step,
+        "kept_step": result.history[result.kept_checkpoint].step,
         "seed": seed,
         "relative_tau": topology.relative_tau,
         "window": list(topology.window),

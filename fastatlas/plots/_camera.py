@@ -39,7 +39,7 @@ def view(points: Floats, loops: Sequence[NDArray[np.int64]], elevation: float) -
     points = np.pad(points, ((0, 0), (0, 3 - points.shape[1])))
     first, second, third = points.std(0)
     if third <= _FLAT * second:
-        return points * np.array([1.0, 1.0, 0.0])
+        return np.pad(points[:, :2], ((0, 0), (0, 1)))
     turns = np.linspace(0, 2 * np.pi, 24 if second > _ROUND * first else 1, endpoint=False)
     cameras = [_camera(turn, elevation) for turn in turns]
     openness = [min((_area(points[loop] @ camera) for loop in loops), default=0) for camera in cameras]
@@ -52,5 +52,5 @@ def visibility(seen: Floats) -> Floats:
     if not depth.any():
         return np.ones(len(seen))
     around = KDTree(page).query(page, k=min(len(seen), _NEIGHBOURS))[1]
-    behind = depth[around].max(1) - depth
+    behind = depth[np.asarray(around)].max(1) - depth
     return np.asarray(np.exp(-np.square(behind / (_HIDING_DEPTH * np.ptp(depth)))))

@@ -104,7 +104,12 @@ def _draw_loops(axes: Axes, loops: Sequence[Sequence[int]], places: Floats, visi
                 )
             )
         axes.scatter(
-            *places[list(loop)].T, s=22 + 36 * visible[list(loop)], c=colour, edgecolors="white", zorder=5
+            places[list(loop), 0],
+            places[list(loop), 1],
+            s=22 + 36 * visible[list(loop)],
+            c=colour,
+            edgecolors="white",
+            zorder=5,
         )
         handles.append(Line2D([], [], color=colour, linewidth=3, label=f"loop {number}: {len(loop)} charts"))
     return handles
@@ -113,8 +118,8 @@ def _draw_loops(axes: Axes, loops: Sequence[Sequence[int]], places: Floats, visi
 def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation: float = 44.0) -> Figure:
     """The rows of `data` [..., D], coloured by chart, under the nerve and its six shortest loops.
 
-    Rows wider than three are projected on their three leading principal axes, where loops may seem to cross.
-    The view is from `elevation` degrees above the plane of the first two, and what is hidden is drawn fainter.
+    Rows wider than three are projected on three principal axes, where a loop may seem to cross itself.
+    The view is from `elevation` degrees above the plane of the first two, and what is hidden fades.
     """
     rows = _sample(layer, data)
     if topology.charts.max(initial=0) >= layer.n_charts:
@@ -146,12 +151,19 @@ def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation:
     order = np.argsort(view[: len(rows), 2])
     strength = (0.16 + 0.66 * visible_points[order])[:, None]
     size = 36 * (0.5 + 0.5 * visible_points[order])
-    axes.scatter(*points[order].T, s=size, c=1 - strength * (1 - colours[charts[order]]), linewidths=0)
+    axes.scatter(
+        points[order, 0],
+        points[order, 1],
+        s=size,
+        c=1 - strength * (1 - colours[charts[order]]),
+        linewidths=0,
+    )
     ink = np.tile([*to_rgb(_style.INK), 1.0], (len(edges), 1))
     ink[:, 3] = (0.07 + 0.7 * visible_places[edges].min(1)) * min(1, (400 / max(len(edges), 1)) ** 0.5)
     axes.add_collection(LineCollection(list(places[edges]), colors=ink, linewidths=0.8, zorder=2))
     axes.scatter(
-        *places[live].T,
+        places[live, 0],
+        places[live, 1],
         s=(6 + 20 * visible_places[live]) * min(1, 128 / max(len(live), 1)),
         c=1 - (0.4 + 0.6 * visible_places[live, None]) * (1 - np.array(to_rgb(_style.INK))),
         linewidths=0,

@@ -93,7 +93,7 @@ def overlap(W: Tensor | ArrayLike) -> Figure:
     """W [m, m] on a logarithmic scale, ordered so that charts that overlap are neighbours."""
     matrix = as_overlap_matrix(W)
     largest = matrix.max() or 1.0
-    order = np.arange(len(matrix))
+    order = np.arange(len(matrix), dtype=np.int32)
     if len(matrix) > 2:
         distances = squareform(-np.log(np.maximum(matrix / largest, _OVERLAP_RANGE)), checks=False)
         order = leaves_list(linkage(distances, "average", optimal_ordering=len(matrix) <= 512))

@@ -47,7 +47,7 @@ class Homology:
                 f"{len(edges):,}: raise tau, or train the gate until its charts are local"
             )
         self._operations = 0
-        graph = csr_array((np.ones(len(edges)), edges.T), shape=(n_vertices, n_vertices))
+        graph = csr_array((np.ones(len(edges)), (edges[:, 0], edges[:, 1])), shape=(n_vertices, n_vertices))
         _, component = csgraph.connected_components(graph, directed=False)
         roots = np.unique(component, return_index=True)[1]
         self.b0 = len(roots)

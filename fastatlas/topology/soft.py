@@ -60,7 +60,7 @@ def soft_betti(W: Tensor, tau: float, *, temperature: float) -> Tensor:
     rows, columns = np.nonzero(np.triu(matrix > tau * math.exp(-_REACH * temperature), 1))
     if len(rows) > MAX_EDGES:
         raise ValueError(
-            f"soft_betti is limited to {MAX_EDGES:,} pairs of charts that overlap by over tau * exp(-{_REACH} "
+            f"soft_betti is limited to {MAX_EDGES:,} pairs with overlaps above tau * exp(-{_REACH} "
             f"* temperature), got {len(rows):,}: lower the temperature, raise tau or use fewer charts"
         )
     _, rank, ties = np.unique(-matrix[rows, columns], return_inverse=True, return_counts=True)
