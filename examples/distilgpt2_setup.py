@@ -5,6 +5,7 @@ Foundation), so it differs a little between Python versions.
 """
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from pydoc_data.topics import topics
@@ -45,6 +46,12 @@ def pca(rows: Tensor, n_components: int) -> Callable[[Tensor], Tensor]:
     mean = rows.mean(0)
     basis = torch.linalg.eigh(rows.T.cov()).eigenvectors[:, -n_components:]
     return lambda x: (x - mean) @ basis @ basis.T + mean
+
+
+def bfloat16(layer: fastatlas.AtlasAutoencoder) -> Callable[[Tensor], Tensor]:
+    """A copy of `layer` whose weights, input and output are bfloat16."""
+    narrow = copy.deepcopy(layer).bfloat16()
+    return lambda x: narrow(x.bfloat16())
 
 
 class Experiment:

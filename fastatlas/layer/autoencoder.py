@@ -15,7 +15,7 @@ from fastatlas.layer.gates import BUILT_IN, DistanceGate, LinearGate, gate_logit
 from fastatlas.layer.loss import AtlasOutput, Recording
 from fastatlas.layer.modes import is_sharded, transforming
 from fastatlas.layer.state import FullPrecisionBuffers
-from fastatlas.layer.tracker import OverlapTracker
+from fastatlas.layer.tracker import OverlapTracker, check_momentum
 from fastatlas.ops._mix import mix
 from fastatlas.ops.backends import BACKENDS
 from fastatlas_kernels.interface import Weights
@@ -73,6 +73,7 @@ class AtlasAutoencoder(FullPrecisionBuffers):
                 raise ValueError(f"top_k must be at most n_charts = {n_charts}, got {top_k}")
         _checks.one_of("decoder_activation", decoder_activation, _checks.ACTIVATIONS)
         _checks.one_of("backend", backend, BACKENDS)
+        check_momentum("overlap_momentum", overlap_momentum)
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
         self.dim, self.n_charts, self.chart_dim = int(dim), int(n_charts), int(chart_dim)

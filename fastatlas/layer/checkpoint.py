@@ -86,10 +86,13 @@ def _write(folder: Path, arguments: Mapping[str, Any], state: Mapping[str, Tenso
             )
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"folder must be a directory, got the file {folder}")
-    if (folder / CONFIG).exists():
-        _read_json(folder / CONFIG)  # refuses to overwrite another library's model
-    elif (folder / TENSORS).exists():
-        raise FileExistsError(f"{folder / TENSORS} is no fastatlas checkpoint: it has no {CONFIG} beside it")
+    if (folder / CONFIG).exists() or (folder / TENSORS).exists():
+        try:
+            _read_json(folder / CONFIG)
+        except (ValueError, FileNotFoundError) as error:
+            raise FileExistsError(
+                f"{folder} seems to hold another model, which saving would overwrite"
+            ) from error
     # The copies also part tied tensors, which safetensors refuses.
     tensors = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in state.items()}
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """The running overlap matrix W."""
 
+import numbers
 from collections.abc import Callable
 from typing import Self
 
@@ -43,6 +44,11 @@ _library.impl("track", _track, "CompositeExplicitAutograd")
 torch.library.register_fake("fastatlas::track", lambda *arguments: None, lib=_library)
 
 
+def check_momentum(name: str, momentum: float | None) -> None:
+    if momentum is not None and not (isinstance(momentum, numbers.Real) and 0 <= momentum <= 1):
+        raise ValueError(f"{name} must be None or in [0, 1], got {momentum!r}")
+
+
 class OverlapTracker(nn.Module):
     """Keeps the mean of min(alpha_i, alpha_j) over the rows that it has seen, as a float64 total and count.
 
@@ -63,8 +69,7 @@ class OverlapTracker(nn.Module):
         super().__init__()
         _checks.positive_int("n_charts", n_charts)
         _checks.one_of("backend", backend, backends.BACKENDS)
-        if momentum is not None and not 0 <= momentum <= 1:
-            raise ValueError(f"momentum must be None or in [0, 1], got {momentum}")
+        check_momentum("momentum", momentum)
         self.n_charts, self.backend = int(n_charts), backend
         self.momentum = None if momentum is None else float(momentum)
         # Not buffers: DDP would copy rank 0's over every other rank's, and a cast would round them.

@@ -111,7 +111,7 @@ def attach(
     def attached() -> Iterator[OverlapTracker | None]:
         with (
             model.register_forward_pre_hook(calls.begin, with_kwargs=True),
-            module.register_forward_hook(hook),
+            _modules.hooked(module, hook),
             model.register_forward_hook(calls.end, always_call=True),
         ):
             yield tracker

@@ -42,8 +42,9 @@ class _Activations:
         first = next(self.model.parameters(), None)
 
         def moved(value: Any) -> Any:
-            movable = isinstance(value, Tensor) and first is not None and not first.is_meta
-            return value.to(first.device) if movable and first is not None else value
+            if isinstance(value, Tensor) and first is not None and not first.is_meta:
+                return value.to(first.device)
+            return value
 
         if isinstance(batch, Mapping):
             return [], {name: moved(value) for name, value in batch.items()}
@@ -53,7 +54,7 @@ class _Activations:
     def _rows(self, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
         masks = self.masks.read(args, kwargs)
         # FSDP frees its gathered weights in hooks that an interrupted forward pass would never reach.
-        sharded = any(hasattr(module, "reshard") for module in self.model.modules())
+        sharded: list[Any] = [module for module in self.model.modules() if hasattr(module, "reshard")]
         found: list[Tensor] = []
 
         def keep(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -64,9 +65,14 @@ class _Activations:
             if not sharded:
                 raise _Collected
 
-        hook = self.module.register_forward_hook(keep)
-        with hook, _modules.evaluating(self.model), contextlib.suppress(_Collected):
+        with (
+            _modules.hooked(self.module, keep),
+            _modules.evaluating(self.model),
+            contextlib.suppress(_Collected),
+        ):
             self.model(*args, **kwargs)
+        for module in sharded:  # its root stays gathered, awaiting a backward pass
+            module.reshard()
         if not found:
             raise ValueError(
                 f"module_name must name a module that the model calls, got {self.module_name!r}, "

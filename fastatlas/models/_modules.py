@@ -54,3 +54,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextlib.contextmanager
+def hooked(module: nn.Module, hook: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
+    """A forward hook for the block, which also takes effect in a model that has already been compiled."""
+    # torch.compile doesn't notice a new hook, but does notice an instance that has its own `forward`.
+    marked = "forward" not in vars(module)
+    if marked:
+        vars(module)["forward"] = module.forward
+    try:
+        with module.register_forward_hook(hook):
+            yield
+    finally:
+        if marked:
+            vars(module).pop("forward", None)

@@ -1,0 +1,189 @@
+"""Run by each of two ranks: `python -m tests.layer.distributed_checks RANK FOLDER`.
+
+Every check runs dense and routed. What failed is left in FOLDER for test_distributed.py to report.
+"""
+
+import datetime
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as states
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from fastatlas import AtlasAutoencoder, OverlapTracker, collect, record_losses
+from tests.layer.helpers import DIM, assert_near, formula, make, overlap_of, rows
+
+BATCHES = [rows(24, seed=seed) for seed in range(3)]
+
+
+def mine(x):
+    return x[:5] if dist.get_rank() == 0 else x[5:]
+
+
+def build(top_k, track_overlap=True, **options):
+    layer = make(top_k=top_k, track_overlap=track_overlap, **options)
+    return nn.Sequential(nn.Linear(DIM, DIM), layer, nn.Linear(DIM, 1))
+
+
+def shard(model, **options):
+    mesh = dist.init_device_mesh("cpu", (2,))
+    fully_shard(model[1], mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def backward(model, x, weight=1.0):
+    with record_losses(model, entropy_weight=0.1) as record:
+        (weight * (model(x).float().square().mean() + record.total)).backward()
+
+
+def train_beside_one_process(parallel, layer, single):
+    optimizers = [torch.optim.SGD(model.parameters(), 1e-3) for model in (parallel, single)]
+    for x in BATCHES:
+        backward(parallel, mine(x), weight=2 * len(mine(x)) / len(x))
+        backward(single, x)
+        found = [p.grad.full_tensor() if hasattr(p, "to_local") else p.grad for p in parallel.parameters()]
+        assert_near(found, [p.grad for p in single.parameters()])
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    local = layer.overlap.compute()
+    assert_near(layer.overlap.compute(sync=True), single[1].overlap.compute())
+    assert torch.equal(layer.overlap.compute(), local)
+    assert not torch.allclose(local, single[1].overlap.compute())
+
+
+def ddp_matches_one_process(top_k, folder):
+    model = build(top_k)
+    if dist.get_rank() == 1:  # DDP must hand over the frame too
+        model[1].reset_parameters()
+    train_beside_one_process(DistributedDataParallel(model), model[1], build(top_k))
+
+
+def fsdp_matches_one_process(top_k, folder):
+    model = shard(build(top_k))
+    train_beside_one_process(model, model[1], build(top_k))
+
+
+def ddp_takes_two_forward_passes_and_an_empty_batch(top_k, folder):
+    parallel, single = DistributedDataParallel(build(top_k)), build(top_k)
+    first, second = BATCHES[:2]
+    batches = (first, second) if dist.get_rank() == 0 else (first[:0], second[:0])
+    sum(2 * parallel(x).sum() for x in batches).backward()
+    (single(first).sum() + single(second).sum()).backward()
+    assert_near([p.grad for p in parallel.parameters()], [p.grad for p in single.parameters()])
+
+
+def tracking_adds_no_communication(top_k, folder):
+    for wrap in (DistributedDataParallel, shard):
+        traffic = []
+        for track_overlap in (False, True):
+            model = wrap(build(top_k, track_overlap))
+            with torch.profiler.profile(record_shapes=True) as profile:
+                backward(model, mine(BATCHES[0]))
+            traffic.append(sorted((e.name, e.input_shapes) for e in profile.events() if "gloo:" in e.name))
+        assert traffic[0] and traffic[0] == traffic[1]
+
+
+def fsdp_mixed_precision_keeps_the_overlap_precise(top_k, folder):
+    model = shard(build(top_k), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+    backward(model, mine(BATCHES[0]))
+    single = build(top_k).bfloat16()
+    assert_near(model[1].overlap.compute(sync=True), overlap_of(single[1], single[0](BATCHES[0].bfloat16())))
+    assert model[1].shift.dtype == torch.float32
+
+
+def fsdp_materialises_a_meta_model(top_k, folder):
+    with torch.device("meta"):
+        model = build(top_k, placed=False)
+    shard(model).to_empty(device="cpu")
+    for module in model:
+        module.reset_parameters()
+    backward(model, mine(BATCHES[0]))
+    assert all(p.grad.full_tensor().isfinite().all() for p in model.parameters())
+    assert model[1].overlap.compute(sync=True).trace().item() == pytest.approx(1)
+
+
+def a_sharded_layer_is_saved_and_resumed(top_k, folder):
+    model, single = shard(build(top_k)), build(top_k)
+    backward(model, BATCHES[0])
+    backward(single, BATCHES[0])
+    with pytest.raises(ValueError, match=r"sharded.*state_dict"):
+        model[1].save_pretrained(folder)
+    gathered = states.get_model_state_dict(model[1], options=states.StateDictOptions(full_state_dict=True))
+    if dist.get_rank() == 0:
+        model[1].save_pretrained(folder, state_dict=gathered)
+    dist.barrier()
+    torch.testing.assert_close(AtlasAutoencoder.from_pretrained(folder).state_dict(), single[1].state_dict())
+
+    dcp.save(states.get_model_state_dict(model), checkpoint_id=folder / "run")
+    resumed = DistributedDataParallel(build(top_k, placed=False))
+    state = states.get_model_state_dict(resumed)
+    dcp.load(state, checkpoint_id=folder / "run")
+    states.set_model_state_dict(resumed, state)
+    torch.testing.assert_close(resumed.module.state_dict(), single.state_dict())
+
+
+def raw_shards_are_refused(top_k, folder):
+    model, x = shard(build(top_k)), BATCHES[0]
+    for call in (model[1].encode, model[1].initialize):
+        with pytest.raises(TypeError, match="weight must be a plain tensor, got a DTensor"):
+            call(x)
+    with pytest.raises(TypeError, match="x must be a plain tensor, got a DTensor"):
+        make(top_k=top_k)(distribute_tensor(x, model[0].weight.device_mesh, [Shard(0)]))
+
+
+def collect_leaves_a_sharded_model_trainable(top_k, folder):
+    model, single = shard(build(top_k)), build(top_k)
+    assert_near(*collect(model, "1", BATCHES[:1]), formula(single[1], single[0](BATCHES[0]))[0])
+    train_beside_one_process(model, model[1], single)
+
+
+def sync_stays_in_its_group(top_k, folder):
+    group = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    tracker = OverlapTracker(1)
+    tracker.update(torch.tensor([[float(dist.get_rank())]]))
+    assert tracker.compute(sync=True, group=group) == dist.get_rank()
+    assert tracker.compute(sync=True) == 0.5
+
+
+CHECKS = [
+    ddp_matches_one_process,
+    fsdp_matches_one_process,
+    ddp_takes_two_forward_passes_and_an_empty_batch,
+    tracking_adds_no_communication,
+    fsdp_mixed_precision_keeps_the_overlap_precise,
+    fsdp_materialises_a_meta_model,
+    a_sharded_layer_is_saved_and_resumed,
+    raw_shards_are_refused,
+    collect_leaves_a_sharded_model_trainable,
+    sync_stays_in_its_group,
+]
+
+
+def main(rank, folder):
+    store, timeout = (folder / "store").as_uri(), datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
+    failures = {}
+    for check in CHECKS:
+        failures[check.__name__] = ""
+        for top_k in (None, 2):
+            try:
+                check(top_k, folder / f"{check.__name__}-{top_k}")
+            except (Exception, pytest.fail.Exception):
+                failures[check.__name__] += f"rank {rank}, top_k={top_k}: {traceback.format_exc()}"
+    (folder / f"{rank}.json").write_text(json.dumps(failures))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

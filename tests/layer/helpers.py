@@ -1,0 +1,88 @@
+"""Small layers, and the method in float64 to hold them against."""
+
+import pytest
+import torch
+from torch import nn
+
+import fastatlas
+
+DIM, CHARTS, CHART_DIM = 6, 5, 2
+routing = pytest.mark.parametrize("top_k", [None, 2], ids=["dense", "routed"])
+backends = pytest.mark.parametrize("backend", ["cpu", "reference"])
+gates = pytest.mark.parametrize("gate", ["distance", "linear", "custom"])
+
+
+def rows(*leading, seed=0):
+    """Signed, and away from the origin."""
+    return 3 * torch.randn(*leading, DIM, generator=torch.Generator().manual_seed(seed)) - 2
+
+
+def custom_gate():
+    return nn.Sequential(nn.Linear(DIM, 8), nn.Tanh(), nn.Linear(8, CHARTS))
+
+
+def make(gate="distance", placed=True, **options):
+    torch.manual_seed(0)
+    gate = custom_gate() if gate == "custom" else gate
+    layer = fastatlas.AtlasAutoencoder(DIM, CHARTS, CHART_DIM, gate=gate, **options)
+    if placed:
+        layer.initialize(rows(200, seed=99))
+        with torch.no_grad():  # off the local PCA, where several gradients vanish
+            for parameter in layer.parameters():
+                parameter += 0.05 * torch.randn(parameter.shape)
+    return layer
+
+
+def formula(layer, x):
+    """One chart at a time, sharing no code with the library: x_hat, dense alpha, chart error and entropy."""
+    p = {name: tensor.double() for name, tensor in (*layer.named_parameters(), *layer.named_buffers())}
+    x = x.double()
+    seen = (x - p["centre"]) / p["scale"]
+    if "gate.centres" in p:
+        logits = -(seen[..., None, :] - p["gate.centres"]).square().sum(-1) / p["gate.temperature"]
+    elif "gate.weight" in p:
+        logits = seen @ p["gate.weight"].T + p["gate.bias"]
+    else:
+        hidden = torch.tanh(seen @ p["gate.0.weight"].T + p["gate.0.bias"])
+        logits = hidden @ p["gate.2.weight"].T + p["gate.2.bias"]
+    alpha = logits.softmax(-1)
+    if layer.top_k is not None:
+        alpha = alpha * (logits >= logits.sort(-1).values[..., -layer.top_k, None])
+        alpha = alpha / alpha.sum(-1, keepdim=True)
+    framed = (x - p["shift"]) / p["scale"]
+    x_hat, error = 0, 0
+    for i in range(layer.n_charts):
+        code = torch.relu((framed - p["row_origin"][i]) @ p["enc_weight"][i].T + p["enc_bias"][i])
+        y = (code - p["code_origin"][i]) @ p["dec_weight"][i].T + p["dec_bias"][i]
+        y = (y.relu() if layer.decoder_activation == "relu" else y) * p["scale"] + p["shift"]
+        x_hat = x_hat + alpha[..., i, None] * y
+        error = error + alpha[..., i] * (y - x).square().sum(-1)
+    return x_hat, alpha, error, -(alpha * alpha.clamp(min=1e-300).log()).sum(-1)
+
+
+def overlap_of(layer, x):
+    alpha = formula(layer, x)[1].detach().reshape(-1, layer.n_charts)
+    return torch.minimum(alpha[:, :, None], alpha[:, None, :]).mean(0)
+
+
+def dense_alpha(output):
+    if output.charts is None:
+        return output.alpha
+    return output.alpha.new_zeros(*output.alpha.shape[:-1], CHARTS).scatter(-1, output.charts, output.alpha)
+
+
+def loss_of(layer, x, mask=None, entropy_weight=0.3):
+    return fastatlas.atlas_loss(x, layer(x, mask, return_details=True), entropy_weight=entropy_weight).total
+
+
+def gradients(loss, module, *inputs):
+    return torch.autograd.grad(loss, [*inputs, *module.parameters()])
+
+
+def assert_near(found, expected, tolerance=2e-5):
+    """Relative in the 2-norm. The default is float32's 1e-7 times logits of up to 100."""
+    if isinstance(expected, torch.Tensor):
+        found, expected = [found], [expected]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.shape == theirs.shape
+        assert (ours.double() - theirs.double()).norm() <= tolerance * theirs.double().norm()

@@ -1,0 +1,137 @@
+import pytest
+import torch
+from torch import nn
+
+from fastatlas import AtlasAutoencoder, attach
+from tests.layer.helpers import CHARTS, DIM, assert_near, formula, gradients, make, overlap_of, routing, rows
+from tests.models.helpers import IDS, PADDING, Wrapping, containers, even_ids, gpt2, hidden, hook_count
+
+modes = pytest.mark.parametrize("mode", ["observe", "replace"])
+
+
+@routing
+@pytest.mark.parametrize("training", [False, True])
+def test_observe_tracks_and_changes_nothing(top_k, training):
+    model, layer = gpt2(), make(top_k=top_k, track_overlap=True).train(training)
+    batch = {"input_ids": IDS, "attention_mask": PADDING}
+    with attach(model, "transformer.h.1", layer, mask=even_ids) as tracker:
+        logits = model(**batch).logits
+        model(IDS[:1])
+    assert hook_count(model) == 0
+    assert torch.equal(logits, model(**batch).logits)
+    states = hidden(model, **batch)
+    counted = torch.cat([states[PADDING.bool() & even_ids(IDS)], states[0, even_ids(IDS[0])]])
+    assert_near(tracker.compute(), overlap_of(layer, counted))
+    assert not layer.overlap.compute().any()
+
+
+def test_observe_leaves_the_random_state_alone():
+    model, layer = gpt2().train(), make(nn.Sequential(nn.Dropout(), nn.Linear(DIM, CHARTS)))
+    torch.manual_seed(1)
+    expected = model(IDS).logits
+    torch.manual_seed(1)
+    with attach(model, "transformer.h.0", layer):
+        assert torch.equal(model(IDS).logits, expected)
+    assert layer.gate.training
+
+
+@routing
+def test_replace_splices_with_gradients(top_k):
+    model, layer = gpt2(), make(top_k=top_k)
+    batch, counted = {"input_ids": IDS, "attention_mask": PADDING}, PADDING.bool() & even_ids(IDS)
+    with attach(model, "transformer.h.1", layer, mode="replace", mask=even_ids):
+        found = model(**batch).logits
+    model.transformer.h[1].register_forward_hook(
+        lambda module, inputs, x: torch.where(counted[..., None], formula(layer, x)[0].float(), x)
+    )
+    expected, embedding = model(**batch).logits, model.transformer.wpe.weight
+    assert_near(found, expected)
+    assert_near(*(gradients(logits.square().sum(), layer, embedding) for logits in (found, expected)))
+
+
+@containers
+def test_replace_keeps_the_outputs_form(wrap):
+    model, layer, x = Wrapping(wrap), make(), rows(4)
+    with attach(model, "inner", layer, mode="replace"):
+        found = model(x)
+    expected = model(x)
+    assert type(found) is type(expected)
+    if isinstance(found, torch.Tensor):
+        assert torch.equal(found, layer(expected))
+        return
+    first = {tuple: 0, list: 1, dict: "hidden"}[type(found)]
+    for key in found if isinstance(found, dict) else range(len(found)):
+        wanted = layer(expected[key]) if key == first else expected[key]
+        assert torch.equal(found[key], wanted) if isinstance(wanted, torch.Tensor) else found[key] == wanted
+
+
+@pytest.mark.parametrize("narrow", ["model", "layer"])
+def test_dtypes_may_differ_and_masked_tokens_stay_exact(narrow):
+    model, counted = Wrapping(), PADDING.bool()
+    layer, x = (make(), rows(3, 7).bfloat16()) if narrow == "model" else (make().bfloat16(), rows(3, 7))
+    with attach(model, "inner", layer, mode="replace"):
+        found = model(x, attention_mask=PADDING)
+    assert found.dtype == x.dtype and torch.equal(found[~counted], 2 * x[~counted])
+    assert torch.equal(found[counted], layer(2 * x[counted].to(layer.enc_weight)).to(x))
+
+
+def test_generation_counts_each_token_once():
+    model, layer, left = gpt2(), make(), PADDING.flip(1)
+    options = {"attention_mask": left, "max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
+    with attach(model, "transformer.h.1", layer) as tracker:
+        tokens = model.generate(IDS, **options)
+    assert torch.equal(tokens, model.generate(IDS, **options))
+    assert tracker.count == left.sum() + 2 * len(IDS)
+
+
+@modes
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_each_call_with_its_own_mask(mode, reentrant):
+    results = []
+    for checkpointed in (False, True):
+        model, layer = gpt2().train(), make(track_overlap=True)
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with attach(model, "transformer.h.1.mlp", layer, mode=mode, mask=even_ids) as tracker:
+            sum(model(ids, use_cache=False).logits.square().sum() for ids in (IDS, IDS - 1)).backward()
+        tracker = tracker or layer.overlap
+        results.append([tracker.total, tracker.count, model.transformer.wpe.weight.grad])
+    assert_near(*results)
+
+
+@modes
+def test_it_reaches_a_model_that_is_already_compiled(mode):
+    torch.compiler.reset()
+    model, layer, x = Wrapping(lambda x: (x, 1)), make(), rows(3, 7)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled(x, attention_mask=PADDING)
+    with attach(model, "inner", layer, mode=mode) as tracker:
+        found = compiled(x, attention_mask=PADDING)
+        assert tracker is None or tracker.count == PADDING.sum()
+        assert_near(found[0], model(x, attention_mask=PADDING)[0])
+    assert torch.equal(compiled(x, attention_mask=PADDING)[0], 2 * x)
+
+
+@modes
+def test_hooks_go_after_an_exception(mode):
+    model = gpt2()
+    with (
+        pytest.raises(ValueError, match=r"layer's width, \[..., 4\], got \[3, 7, 6\]"),
+        attach(model, "transformer.h.1", AtlasAutoencoder(4, 2, 1), mode=mode),
+    ):
+        model(IDS)
+    assert hook_count(model) == 0
+
+
+def test_bad_input():
+    model, layer = gpt2(), make()
+    with pytest.raises(ValueError, match=r"nearest.*'transformer.h.2'"):
+        attach(model, "transformer.h.22", layer)
+    with pytest.raises(ValueError, match="mode must be one of"):
+        attach(model, "transformer.h.1", layer, mode="splice")
+    with pytest.raises(TypeError, match="layer must be an AtlasAutoencoder"):
+        attach(model, "transformer.h.1", nn.Identity())
+    with attach(model, "transformer.h.1", layer, mask=even_ids):
+        model(IDS)
+        with pytest.raises(RuntimeError, match="call the model that was given"):
+            model.transformer(IDS)
