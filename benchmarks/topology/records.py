@@ -11,7 +11,7 @@ Record = dict[str, Any]
 
 
 def collect(name: str, records: Iterable[Record], folder: Path) -> list[Record]:
-    """Write one JSON line about the machine, then one for each record, so that a broken run keeps its start."""
+    """Write a JSON line about the machine, then one for each record, so a broken run keeps its start."""
     folder.mkdir(parents=True, exist_ok=True)
     done = []
     with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import math
 
 import numpy as np
 import torch
@@ -15,10 +16,11 @@ from fastatlas.topology.reading import Filtration
 _LEAST_LOGIT = -50.0
 _LEAST_COUNT = 4
 _PROBES = 256
-# Multiples of the usual temperature. Softer cells let more rows vouch for each edge, and blur finer detail.
-_SOFTNESS = 3
-_NOISY_SOFTNESS = 4
-_THICK = 0.35  # a cell's spread across the data over its spread along it
+_THICK = 0.35  # from this thickness on, the centres are settled
+_NOISY = (0.48, 0.66)  # and over this range, noise takes over from uneven density as the thing to fight
+# Multiples of the usual temperature at those three. Softer cells let more rows vouch for each edge, and
+# blur finer detail.
+_SOFTNESS = (3, 4, 6.5)
 _MAX_RESOLVED_DIM = 3  # a few hundred cells show no detail of a manifold with more dimensions
 _SETTLING_STEPS = 20
 
@@ -42,50 +44,54 @@ def filtration(rows: Tensor, cover: Cover, floor: float, backend: str, top_k: in
 
 
 class EvenCovers:
-    """Draws covers of `rows` [N, D]. `spacing` is the distance between rows where they are sparse."""
+    """Draws covers of `rows` [N, D] and of the `fillers` between them, which come widest gap first.
 
-    def __init__(self, rows: Tensor, chart_dim: int, spacing: float, max_charts: float) -> None:
-        self.rows, self._chart_dim = rows, chart_dim
-        probes = torch.cat(list(squared_distances(rows[:: max(len(rows) // _PROBES, 1)], rows)))
+    `spacing` is the distance between rows where they are sparse, and `n_charts` how many charts that allows.
+    """
+
+    def __init__(self, rows: Tensor, fillers: Tensor, chart_dim: int, spacing: float, most: float) -> None:
+        points = torch.cat([rows, fillers])
+        probes = torch.cat(list(squared_distances(points[:: max(len(points) // _PROBES, 1)], points)))
 
         def balls_needed(squared_radius: float) -> float:
             counts = probes.clone().lt_(squared_radius).sum(1).clamp(min=_LEAST_COUNT)
-            return len(rows) * float(counts.reciprocal().mean())
+            return len(points) * float(counts.reciprocal().mean())
 
         # Cells narrower than the spacing would take chance gaps for holes. A ball holds 2^d cells.
-        self.n_charts = max(min(max_charts, (2 if chart_dim == 1 else 4) * balls_needed(spacing**2)), 2)
+        self.n_charts = max(min(most, (2 if chart_dim == 1 else 4) * balls_needed(spacing**2)), 2)
         options = torch.logspace(1, -5, 255, device="cpu").tolist()
         found = bisect.bisect(options, self.n_charts / 2.5, hi=len(options) - 1, key=balls_needed)
-        counts = torch.cat([block.lt_(options[found]).sum(1) for block in squared_distances(rows, rows)])
+        counts = torch.cat([block.lt_(options[found]).sum(1) for block in squared_distances(points, points)])
         # With every ball weighing the same, k-means makes cells of one size, and one temperature suits all.
-        self._weights = counts.clamp(min=_LEAST_COUNT).reciprocal()
-        self._noisy: bool | None = None
+        weights = counts.clamp(min=_LEAST_COUNT).reciprocal()
+
+        thickness = _thickness(points, weights, math.ceil(0.75 * self.n_charts), chart_dim)
+        self._settles = thickness > _THICK
+        # In heavy noise the sparse places are the noise's tails, which must not be evened out or filled.
+        noise = float(np.interp(thickness, _NOISY, (0, 1)))
+        self.fillers = fillers[: round((1 - noise) * len(fillers))]
+        self.points = points[: len(rows) + len(self.fillers)]
+        self._weights = weights[: len(self.points)] ** (1 - noise)
+        self._softness = float(np.interp(thickness, (_THICK, *_NOISY), _SOFTNESS))
 
     def draw(self, n_charts: int, rng: np.random.Generator) -> Cover:
-        centres, temperature = cover = find_cover(
-            self.rows, n_charts, int(rng.integers(2**62)), self._weights
-        )
-        if self._noisy is None:
-            self._noisy = self._has_thick_cells(cover)
-        if self._noisy:
-            return self._settle(Cover(centres, _NOISY_SOFTNESS * temperature))
-        return Cover(centres, _SOFTNESS * temperature)
-
-    def _has_thick_cells(self, cover: Cover) -> bool:
-        """A thick curve is still a good tube, and settling would pull its centres into clumps."""
-        if not 1 < self._chart_dim < min(self.rows.shape[1], _MAX_RESOLVED_DIM + 1):
-            return False
-        logits = functools.partial(_logits, cover=cover)
-        spread = gated_charts(self.rows, logits, len(cover.centres), self._chart_dim + 1).margins
-        return float((spread[:, -1] / spread[:, 0]).median()) > _THICK
-
-    def _settle(self, cover: Cover) -> Cover:
-        """Move each centre to the mean of the rows that its soft cell weighs.
-
-        This is EM for a mixture of round Gaussians. Centres cannot stay apart in a direction where the data
-        is thinner than the Gaussians, so they leave a layer of noise for the surface in the middle of it.
-        """
-        for _ in range(_SETTLING_STEPS):
-            alpha = _logits(self.rows, cover).softmax(1).mul_(self._weights[:, None])
-            cover = cover._replace(centres=alpha.T @ self.rows / alpha.sum(0)[:, None])
+        centres, temperature = find_cover(self.points, n_charts, int(rng.integers(2**62)), self._weights)
+        cover = Cover(centres, self._softness * temperature)
+        # EM for a mixture of round Gaussians. Centres cannot stay apart in a direction where the data is
+        # thinner than the Gaussians, so they leave a layer of noise for the surface in the middle of it.
+        for _ in range(_SETTLING_STEPS if self._settles else 0):
+            alpha = _logits(self.points, cover).softmax(1).mul_(self._weights[:, None])
+            cover = cover._replace(centres=alpha.T @ self.points / alpha.sum(0)[:, None])
         return cover
+
+
+def _thickness(points: Tensor, weights: Tensor, n_charts: int, chart_dim: int) -> float:
+    """A typical cell's spread across the data over its spread along it.
+
+    A curve counts as 0: a thick one is still a good tube, and settling would clump its centres.
+    """
+    if not 1 < chart_dim < min(points.shape[1], _MAX_RESOLVED_DIM + 1):
+        return 0.0
+    logits = functools.partial(_logits, cover=find_cover(points, n_charts, 0, weights))
+    spread = gated_charts(points, logits, n_charts, chart_dim + 1).margins
+    return float((spread[:, -1] / spread[:, 0]).nan_to_num().median())

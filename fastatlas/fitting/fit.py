@@ -68,11 +68,7 @@ def fit(
             bar.set_description("Covering")
             survey = Survey(dataset, chart_dim, backend, rng)
             cover, window = choose_gate(dataset, survey, chart_dim, n_charts, top_k, backend, rng)
-            # Built without values, since `initialize` sets them all and must not draw on the global seed.
-            layer = AtlasAutoencoder(
-                dataset.dim, len(cover.centres), chart_dim, top_k=top_k, track_overlap=True, backend=backend,
-                device="meta", dtype=torch.float32,
-            ).to_empty(device=dataset.device).eval()  # fmt: skip
+            layer = _blank_layer(dataset, len(cover.centres), chart_dim, top_k, backend)
             layer.initialize(dataset.training, cover=dataset.in_data_units(cover))
 
         def read_betti() -> Betti:
@@ -115,6 +111,17 @@ def _check_count(name: str, value: int) -> None:
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < 0:
         raise ValueError(f"{name} must be at least 0, got {value}")
+
+
+def _blank_layer(
+    dataset: Dataset, n_charts: int, chart_dim: int, top_k: int | None, backend: str
+) -> AtlasAutoencoder:
+    # `initialize` replaces every value that the constructor draws, so the caller gets the draws back.
+    with torch.random.fork_rng(devices=[]):
+        layer = AtlasAutoencoder(
+            dataset.dim, n_charts, chart_dim, top_k=top_k, track_overlap=True, backend=backend, device="cpu"
+        )
+    return layer.to(dataset.device, torch.float32).eval()
 
 
 @torch.no_grad()

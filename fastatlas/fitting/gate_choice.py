@@ -73,7 +73,7 @@ def _even_covers(
     if n_charts is None:
         ranked = [survey.covers[index] for index in np.argsort(-survey.verdict.lengths, kind="stable")]
         yield from (cover for cover in ranked if len(cover.centres) >= (top_k or 1))
-    elif 4 * n_charts <= len(survey.maker.rows):
+    elif 4 * n_charts <= len(survey.maker.points):
         yield from (survey.maker.draw(n_charts, rng) for _ in range(3))
 
 

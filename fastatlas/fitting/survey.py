@@ -19,19 +19,17 @@ _TRUSTED_ROWS = 400  # fewer hide even a torus's hole, with every cover agreeing
 
 
 class Survey:
-    """`covers` come from `maker`, with different seeds and numbers of charts, and `verdict` is their answer."""
+    """`covers` come from `maker`, in different seeds and sizes, and `verdict` is their answer."""
 
     def __init__(self, dataset: Dataset, chart_dim: int, backend: str, rng: np.random.Generator) -> None:
         neighbours, inliers = dataset.neighbours, dataset.inliers
         rows, fillers = neighbours.rows[inliers], gap_fillers(neighbours, inliers)
         spacing = float(neighbours.distances[inliers, -1].quantile(_SPARSE))
         most = min(len(rows) / _LEAST_ROWS_PER_CHART, 24 * len(rows) ** 0.25)
-        self.maker = EvenCovers(torch.cat([rows, fillers]), chart_dim, spacing, most)
+        self.maker = EvenCovers(rows, fillers, chart_dim, spacing, most)
         self.covers = [self.maker.draw(math.ceil(size * self.maker.n_charts), rng) for size in _SIZES]
-        witnesses = torch.cat([dataset.in_frame(dataset.witnesses), fillers])
-        self.found = found = [
-            filtration(witnesses, cover, TAUS[-1], backend, None).persistence for cover in self.covers
-        ]
+        witnesses = torch.cat([dataset.in_frame(dataset.witnesses), self.maker.fillers])
+        found = [filtration(witnesses, cover, TAUS[-1], backend, None).persistence for cover in self.covers]
         self.verdict, self._doubts = judge(found, chart_dim)
         if dataset.n_rows < (_TRUSTED_ROWS if chart_dim > 1 else _TRUSTED_ROWS / 4):
             self._doubts.append(f"{dataset.n_rows} rows are too few to be sure of any shape. Use more.")

@@ -21,7 +21,7 @@ _CHART_WEIGHT = 0.1
 _CHECKPOINTS = 5
 _EPOCHS = 12
 _STEP_RANGE = (150, 2000)
-_TRAINING_FLOP = 2.4e12  # about half a minute of two CPU cores
+_TRAINING_FLOP = 1.9e12  # some twenty seconds of two CPU cores
 
 
 def default_steps(n_rows: int, layer: AtlasAutoencoder) -> int:

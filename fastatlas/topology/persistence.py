@@ -16,8 +16,11 @@ Integers = NDArray[np.int64]
 # Z/p gives the real Betti numbers unless the homology has p-torsion. Z/2 is wrong on a Klein bottle.
 _FIELD = 251
 # Each limit stands for a few seconds. Collapsing edges costs about the sum of the squared degrees.
-_MAX_SQUARED_DEGREES = 40_000_000
-_MAX_TETRAHEDRA = 400_000
+_MAX_SQUARED_DEGREES = 20_000_000
+_MAX_TETRAHEDRA = 150_000
+# Past this many edges that do not collapse, a graph with no geometry makes the elimination fill in.
+_MAX_EDGES_PER_VERTEX = 12
+_SPARE_EDGES = 1500
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ def flag_persistence(weights: Floats, floor: float) -> Persistence:
     # GUDHI filters upwards. Negation is exact where a logarithm would round, so ties stay ties.
     graph = sparse.coo_matrix((-weights[rows, cols], (rows, cols)), shape=(n, n))
     graph, first_cut = _strongest(graph, _squared_degrees, _MAX_SQUARED_DEGREES)
-    graph, second_cut = _strongest(reduce_graph(graph, nb_iterations=2), _tetrahedra, _MAX_TETRAHEDRA)
+    graph = reduce_graph(graph, nb_iterations=2)
+    graph, second_cut = _strongest(graph, lambda part: part.nnz, _MAX_EDGES_PER_VERTEX * n + _SPARE_EDGES)
+    graph, third_cut = _strongest(graph, _tetrahedra, _MAX_TETRAHEDRA)
 
     tree = gudhi.SimplexTree()
     tree.insert_batch(np.arange(n)[None], np.full(n, -1.0))
@@ -63,7 +68,7 @@ def flag_persistence(weights: Floats, floor: float) -> Persistence:
     tree.expansion(3)  # without tetrahedra, any four charts that all overlap would enclose a void
     tree.compute_persistence(homology_coeff_field=_FIELD, persistence_dim_max=tree.dimension() < 3)
     b0, b1, b2 = (_longest_first(tree.persistence_intervals_in_dimension(k)) for k in range(3))
-    return Persistence((b0, b1, b2), max(floor, first_cut, second_cut), cone)
+    return Persistence((b0, b1, b2), max(floor, first_cut, second_cut, third_cut), cone)
 
 
 def _longest_first(intervals: Floats) -> Floats:

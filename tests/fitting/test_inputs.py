@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks.topology.shapes import SHAPES, cloud
+from fastatlas import fit
+from fastatlas.fitting import dataset
+from fastatlas.fitting.source import Source
+
+CIRCLE = cloud(SHAPES["circle"], 0, rows=400, dim=3)
+
+
+def quick(data, chart_dim=1, **options):
+    return fit(data, chart_dim, **{"steps": 5, "progress": False, **options})
+
+
+def same_layer(first, second):
+    ours, theirs = dict(first.layer.named_parameters()), dict(second.layer.named_parameters())
+    return all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def test_every_container_gives_the_same_fit(tmp_path):
+    np.save(tmp_path / "rows.npy", CIRCLE)
+    rows = torch.from_numpy(CIRCLE)
+    expected = quick(CIRCLE)
+    for data in (
+        np.load(tmp_path / "rows.npy", mmap_mode="r"),
+        np.asfortranarray(CIRCLE.astype(">f8")),
+        rows.clone().requires_grad_().view(20, 20, 3),
+        [rows[:7], rows[:0], CIRCLE[7:]],
+        DataLoader(TensorDataset(rows), batch_size=64),
+    ):
+        assert same_layer(quick(data), expected)
+    assert not same_layer(quick(CIRCLE, seed=1), expected)
+
+
+def test_the_callers_state_is_left_alone(capsys):
+    rows = torch.from_numpy(CIRCLE.copy())
+    before = torch.get_rng_state(), np.random.get_state()[1]
+    expected = quick(rows)
+    with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
+        assert same_layer(quick(rows.clone()), expected)
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert np.array_equal(np.random.get_state()[1], before[1])
+    assert np.array_equal(rows, CIRCLE)
+    assert capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1e-8, 0), (1e8, 0), (1, -300)])
+def test_units_do_not_matter(scale, shift):
+    result, expected = quick(CIRCLE * scale + shift), quick(CIRCLE)
+    assert result.topology.betti == (1, 1, 0)
+    assert result.unexplained_variance == pytest.approx(expected.unexplained_variance, rel=0.3)
+
+
+def test_training_lowers_the_error_on_new_rows():
+    rows = cloud(SHAPES["sphere"], 0, rows=2500, noise=0)
+    new = torch.from_numpy(rows[2000:])
+    placed, trained = (quick(rows[:2000], 2, steps=steps) for steps in (0, None))
+    errors = [float((each.layer(new).detach() - new).square().sum(1).mean()) for each in (placed, trained)]
+    assert errors[1] < 0.8 * errors[0]
+    assert trained.unexplained_variance == pytest.approx(errors[1] / float(new.var(0).sum()), rel=0.5)
+    assert [checkpoint.step for checkpoint in placed.history] == [0]
+
+
+def test_a_sorted_stream_larger_than_the_sample(monkeypatch):
+    monkeypatch.setattr(dataset, "_SAMPLE_ROWS", 1000)
+    monkeypatch.setattr(dataset, "_WITNESS_ROWS", 1000)
+    rows = cloud(SHAPES["two circles"], 0, rows=10_000)
+    rows = rows[rows[:, 0].argsort()]
+    rows[7777] = 50
+    result = quick(np.split(rows, 20), steps=20)
+    assert (result.topology.betti, result.n_rows) == ((2, 2, 0), 10_000)
+    assert 7777 in result.outliers
+    assert result.layer.overlap.count == 10_000 - result.n_outliers
+
+
+@given(st.integers(1, 200), st.integers(1, 50), st.integers(1, 200))
+def test_a_sample_ignores_batching_and_knows_its_positions(n_rows, batch_rows, size):
+    rows = torch.arange(n_rows)[:, None]
+    whole, split = (
+        Source(data).sample(size, 10**6, 1, np.random.default_rng(0))
+        for data in (rows, rows.split(batch_rows))
+    )
+    assert whole.rows[:, 0].tolist() == split.rows[:, 0].tolist() == split.positions.tolist()
+    assert len(set(split.positions)) == min(size, n_rows)
+
+
+@settings(max_examples=20)
+@given(
+    st.integers(20, 80), st.integers(1, 4), st.integers(2, 80), st.sampled_from([None, 1, 2, 12]), st.data()
+)
+def test_tiny_and_repetitive_data(n_rows, dim, distinct, n_charts, data):
+    rows = np.random.default_rng(n_rows).normal(size=(distinct, dim))[np.arange(n_rows) % distinct]
+    result = quick(rows, data.draw(st.integers(1, dim)), n_charts=n_charts, steps=2)
+    assert np.isfinite(result.unexplained_variance)
+    assert result.topology.betti[0] >= 1
+    assert result.topology.reliable is False
+    assert n_charts in (None, result.layer.n_charts)
+
+
+def with_entry(value):
+    rows = CIRCLE.astype(float)
+    rows[317, 2] = value
+    return np.split(rows, 4)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "error", "message"),
+    [
+        (with_entry(np.nan), {}, ValueError, "nan at row 317, column 2"),
+        (with_entry(1e300), {}, ValueError, "row 317, column 2"),
+        (CIRCLE[:5], {}, ValueError, "at least 20 rows, got 5"),
+        ([], {}, ValueError, "at least 20 rows, got 0"),
+        (np.ones((50, 3)), {}, ValueError, "must vary"),
+        (CIRCLE[:, 0], {}, ValueError, r"shape \[rows, D\]"),
+        ([CIRCLE, CIRCLE[:, :2]], {}, ValueError, "D = 3 in every batch"),
+        (CIRCLE.astype(complex), {}, TypeError, "real numbers"),
+        (iter([CIRCLE]), {}, TypeError, "re-iterable"),
+        ("rows.npy", {}, TypeError, "got str"),
+        (CIRCLE, {"chart_dim": 4}, ValueError, "chart_dim must be at most"),
+        (CIRCLE, {"n_charts": 1000}, ValueError, "rows left for training"),
+        (CIRCLE, {"n_charts": 4, "top_k": 5}, ValueError, "top_k must be at most"),
+        (CIRCLE, {"steps": -1}, ValueError, "steps must be at least 0"),
+        (CIRCLE, {"seed": 0.5}, TypeError, "seed must be an integer"),
+        (CIRCLE, {"backend": "gpu"}, ValueError, "backend must be one of"),
+    ],
+)
+def test_bad_input(data, options, error, message):
+    with pytest.raises(error, match=message):
+        quick(data, **options)
