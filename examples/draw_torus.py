@@ -15,7 +15,7 @@ def main(path: str = "torus.png") -> None:
     radius = 2.2 + np.cos(through)
     points = np.column_stack([radius * np.cos(around), radius * np.sin(around), np.sin(through)])
 
-    result = fastatlas.fit(points, chart_dim=2, n_charts=96, steps=200)
+    result = fastatlas.fit(points, chart_dim=2, n_charts=160, steps=200)
     print("Betti numbers:", result.topology.betti)
     print("Charts around each loop:", result.topology.nerve.loops())
     fastatlas.plots.nerve(result.layer, points, result.topology).savefig(path)

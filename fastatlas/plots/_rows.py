@@ -125,12 +125,10 @@ def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation:
     if topology.charts.max(initial=0) >= layer.n_charts:
         raise ValueError(f"topology must be that of this layer's {layer.n_charts} charts, and it has more")
     charts = main_charts(layer, rows)
-    counts = np.bincount(charts, minlength=layer.n_charts)
-    # A chart stands at its rows' mean or, with none among these, where it was placed.
-    centres = np.zeros((layer.n_charts, layer.dim))
-    np.add.at(centres, charts, rows / counts[charts, None])
-    placed = (layer.row_origin * layer.scale + layer.shift).cpu().numpy()
-    centres[counts == 0] = placed[counts == 0]
+    # A chart stands at its rows' median, which outliers don't drag away; with no rows, where it was placed.
+    centres = (layer.row_origin * layer.scale + layer.shift).cpu().double().numpy()
+    for chart in np.unique(charts):
+        centres[chart] = np.median(rows[charts == chart], axis=0)
     loops = topology.nerve.loops()
     drawn = [len(rows) + np.array(loop) for loop in loops[: len(_style.LOOP_COLOURS)]]
     view = _camera.view(np.concatenate([rows, centres]), drawn, elevation)

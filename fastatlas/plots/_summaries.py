@@ -51,7 +51,7 @@ def _draw_betti(axes: Axes, x: ArrayLike, betti: NDArray[Any], **line: Any) -> N
     axes.set_ylim(-0.3, largest * 1.35)
     axes.set_ylabel("Betti number")
     axes.grid(axis="y", color=_style.FAINT)
-    axes.legend(frameon=False, ncols=3, loc="upper right", fontsize=9, columnspacing=1)
+    axes.legend(frameon=False, ncols=3, loc="upper right", fontsize=9, columnspacing=0.8, handlelength=1)
     _style.quiet(axes)
 
 
