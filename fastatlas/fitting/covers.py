@@ -21,7 +21,7 @@ _NOISY = (0.48, 0.66)  # and over this range, noise takes over from uneven densi
 # Multiples of the usual temperature at those three. Softer cells let more rows vouch for each edge, and
 # blur finer detail.
 _SOFTNESS = (3, 4, 6.5)
-_MAX_RESOLVED_DIM = 3  # a few hundred cells show no detail of a manifold with more dimensions
+MAX_RESOLVED_DIM = 3  # a few hundred cells show no detail of a manifold with more dimensions
 _SETTLING_STEPS = 20
 
 
@@ -44,12 +44,9 @@ def filtration(rows: Tensor, cover: Cover, floor: float, backend: str, top_k: in
 
 
 class EvenCovers:
-    """Draws covers of `rows` [N, D] and of the `fillers` between them, which come widest gap first.
+    """Draws covers of about `n_charts` on `rows` [N, D] and their `fillers`, which come widest gap first."""
 
-    `spacing` is the distance between rows where they are sparse, and `n_charts` how many charts that allows.
-    """
-
-    def __init__(self, rows: Tensor, fillers: Tensor, chart_dim: int, spacing: float, most: float) -> None:
+    def __init__(self, rows: Tensor, fillers: Tensor, chart_dim: int, n_charts: float) -> None:
         points = torch.cat([rows, fillers])
         probes = torch.cat(list(squared_distances(points[:: max(len(points) // _PROBES, 1)], points)))
 
@@ -57,15 +54,13 @@ class EvenCovers:
             counts = probes.clone().lt_(squared_radius).sum(1).clamp(min=_LEAST_COUNT)
             return len(points) * float(counts.reciprocal().mean())
 
-        # Cells narrower than the spacing would take chance gaps for holes. A ball holds 2^d cells.
-        self.n_charts = max(min(most, (2 if chart_dim == 1 else 4) * balls_needed(spacing**2)), 2)
         options = torch.logspace(1, -5, 255, device="cpu").tolist()
-        found = bisect.bisect(options, self.n_charts / 2.5, hi=len(options) - 1, key=balls_needed)
+        found = bisect.bisect(options, n_charts / 2.5, hi=len(options) - 1, key=balls_needed)
         counts = torch.cat([block.lt_(options[found]).sum(1) for block in squared_distances(points, points)])
         # With every ball weighing the same, k-means makes cells of one size, and one temperature suits all.
         weights = counts.clamp(min=_LEAST_COUNT).reciprocal()
 
-        thickness = _thickness(points, weights, math.ceil(0.75 * self.n_charts), chart_dim)
+        thickness = _thickness(points, weights, math.ceil(0.75 * n_charts), chart_dim)
         self._settles = thickness > _THICK
         # In heavy noise the sparse places are the noise's tails, which must not be evened out or filled.
         noise = float(np.interp(thickness, _NOISY, (0, 1)))
@@ -90,7 +85,7 @@ def _thickness(points: Tensor, weights: Tensor, n_charts: int, chart_dim: int) -
 
     A curve counts as 0: a thick one is still a good tube, and settling would clump its centres.
     """
-    if not 1 < chart_dim < min(points.shape[1], _MAX_RESOLVED_DIM + 1):
+    if not 1 < chart_dim < min(points.shape[1], MAX_RESOLVED_DIM + 1):
         return 0.0
     logits = functools.partial(_logits, cover=find_cover(points, n_charts, 0, weights))
     spread = gated_charts(points, logits, n_charts, chart_dim + 1).margins

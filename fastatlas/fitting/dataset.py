@@ -21,7 +21,7 @@ _REFERENCE_ROWS = 4096  # neighbours cost the square of this
 _WITNESS_ROWS = 8192
 _EPOCHS_PER_SAMPLE = 2
 _MAX_OUTLIER_SHARE = 0.25
-_FLOAT32_DIGITS_LEFT = 1e-4  # the data's spread over its size, below which rounding shows
+_FLOAT32_DIGITS_LEFT = 2e-5  # the data's spread over its size, below which rounding shows
 
 
 class Dataset:
@@ -63,6 +63,7 @@ class Dataset:
             inside = self._is_inlier(rows)
         if inside.float().mean() < 1 - _MAX_OUTLIER_SHARE:  # then they are no outliers, but the data itself
             self._support, inside = None, torch.ones_like(inside)
+        self.lacks_digits = self._scale < _FLOAT32_DIGITS_LEFT * float(self._centre.norm())
         self.inliers = inside[n_held_out:][:_REFERENCE_ROWS]
         self.held_out = rows[:n_held_out].clone()
         self.validation = self.held_out[inside[:n_held_out]] if inside[:n_held_out].any() else self.held_out
@@ -114,17 +115,6 @@ class Dataset:
             outliers.append(start + (~inside).nonzero()[:, 0].cpu())
             start += len(batch)
             yield batch[inside]
-
-    def warnings(self, n_outliers: int) -> list[str]:
-        warnings = []
-        if n_outliers > self.n_rows / 50:
-            warnings.append(
-                f"{n_outliers:,} of {self.n_rows:,} rows were set aside as outliers. Look at them: a real "
-                "part of the data goes the same way if it has very few rows."
-            )
-        if self._scale < _FLOAT32_DIGITS_LEFT * float(self._centre.norm()):
-            warnings.append("The rows differ only in the last digits of float32. Subtract their mean first.")
-        return warnings
 
 
 def _robust_frame(rows: Tensor) -> tuple[Tensor, float]:

@@ -37,17 +37,17 @@ def choose_gate(
     def suits_default_window(cover: Cover, agreement: float) -> bool:
         found = filtration(witnesses, cover, DEFAULT_WINDOW[0], backend, top_k)
         reading = found.read(found.affordable(DEFAULT_WINDOW))
-        return reading.betti == survey.verdict.betti and reading.agreement >= agreement
+        return reading.betti == survey.wanted and reading.agreement >= agreement
 
     size = n_charts or max(_default_size(len(dataset.training), chart_dim), top_k or 1)
     plain = find_cover(dataset.in_frame(dataset.training), size, int(rng.integers(2**62)))
-    if suits_default_window(plain, 0.95):
+    if survey.wanted is None or suits_default_window(plain, 0.95):
         return plain, DEFAULT_WINDOW
 
     best, plateau = plain, range(0)
     for cover in _even_covers(survey, n_charts, top_k, rng):
         curve = filtration(witnesses, cover, TAUS[-1], backend, top_k).persistence.betti(TAUS)
-        run = _longest_run((curve == survey.verdict.betti).all(axis=1).tolist())
+        run = _longest_run((curve == survey.wanted).all(axis=1).tolist())
         if len(run) > len(plateau):
             best, plateau = cover, run
         if len(plateau) >= _LONG_ENOUGH:

@@ -77,7 +77,7 @@ def _is_flat(offsets: Tensor, chart_dim: int) -> Tensor:
     _, spread, axes = torch.linalg.svd(offsets - middle, full_matrices=False)
     variances = spread.square() / offsets.shape[1]
     height = middle.square().sum((1, 2)) - (middle @ axes[:, :plane].mT).square().sum((1, 2))
-    return variances[:, plane:].sum(1) + height <= _FLAT * variances.sum(1)
+    return torch.le(variances[:, plane:].sum(1) + height, _FLAT * variances.sum(1))
 
 
 def gap_fillers(neighbours: Neighbours, inliers: Tensor) -> Tensor:

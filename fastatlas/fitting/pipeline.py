@@ -21,6 +21,8 @@ from fastatlas.layer.placement import row_blocks
 from fastatlas.ops import backends
 from fastatlas.topology.reading import SMALLEST_TAU, Betti, Filtration, Topology, Window
 
+_NOTABLE_OUTLIER_SHARE = 0.02
+
 
 def fit(
     data: Data,
@@ -79,7 +81,7 @@ def fit(
         bar.reset(steps)
         with torch.enable_grad(), without_autocast(dataset.device):
             history, kept = train(
-                layer, dataset.batches(rng), steps, dataset.validation, read_betti, survey.verdict.betti, bar
+                layer, dataset.batches(rng), steps, dataset.validation, read_betti, survey.wanted, bar.update
             )
 
             bar.set_description("Reading the topology")
@@ -92,7 +94,12 @@ def fit(
 
     positions = torch.cat(outliers).numpy()
     doubts = survey.doubts_about(topology.betti, layer)
-    warnings = (*doubts, *topology.warnings, *dataset.warnings(len(positions)))
+    warnings = (*doubts, *topology.warnings)
+    if len(positions) > _NOTABLE_OUTLIER_SHARE * dataset.n_rows:
+        warnings += (
+            f"{len(positions):,} of {dataset.n_rows:,} rows were set aside as outliers. Look at them: a real "
+            "part of the data goes the same way if it has very few rows.",
+        )
     return FitResult(
         layer=layer,
         topology=dataclasses.replace(topology, reliable=not doubts, warnings=warnings),

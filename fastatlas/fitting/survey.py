@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from fastatlas.fitting.covers import EvenCovers, filtration
+from fastatlas.fitting.covers import MAX_RESOLVED_DIM, EvenCovers, filtration
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.neighbours import gap_fillers
 from fastatlas.fitting.verdict import TAUS, judge
@@ -24,13 +24,19 @@ class Survey:
     def __init__(self, dataset: Dataset, chart_dim: int, backend: str, rng: np.random.Generator) -> None:
         neighbours, inliers = dataset.neighbours, dataset.inliers
         rows, fillers = neighbours.rows[inliers], gap_fillers(neighbours, inliers)
-        spacing = float(neighbours.distances[inliers, -1].quantile(_SPARSE))
-        most = min(len(rows) / _LEAST_ROWS_PER_CHART, 24 * len(rows) ** 0.25)
-        self.maker = EvenCovers(rows, fillers, chart_dim, spacing, most)
-        self.covers = [self.maker.draw(math.ceil(size * self.maker.n_charts), rng) for size in _SIZES]
+        n_charts = _bearable_charts(neighbours.distances[inliers, -1], chart_dim)
+        self.maker = EvenCovers(rows, fillers, chart_dim, n_charts)
+        self.covers = [self.maker.draw(math.ceil(size * n_charts), rng) for size in _SIZES]
         witnesses = torch.cat([dataset.in_frame(dataset.witnesses), self.maker.fillers])
         found = [filtration(witnesses, cover, TAUS[-1], backend, None).persistence for cover in self.covers]
         self.verdict, self._doubts = judge(found, chart_dim)
+        # What the layer is made to show. A blob of many dimensions has no shape worth paying for in error.
+        shapeless = chart_dim > MAX_RESOLVED_DIM and self.verdict.betti == (1, 0, 0)
+        self.wanted = None if shapeless else self.verdict.betti
+        if dataset.lacks_digits:
+            self._doubts.append(
+                "The rows differ only in the last digits of float32. Subtract their mean first."
+            )
         if dataset.n_rows < (_TRUSTED_ROWS if chart_dim > 1 else _TRUSTED_ROWS / 4):
             self._doubts.append(f"{dataset.n_rows} rows are too few to be sure of any shape. Use more.")
 
@@ -45,3 +51,15 @@ class Survey:
             f"{sizes[-1]} charts give {self.verdict.betti}. {'' if self._doubts else advice}".rstrip(),
             *self._doubts,
         ]
+
+
+def _bearable_charts(spacing: torch.Tensor, chart_dim: int) -> float:
+    """How many cells of one size fit the data, given each row's distance to its furthest neighbour.
+
+    Where rows are sparse, cells with fewer than 8 of them on a curve, or 4 on a surface, would take chance
+    gaps for holes. The last bound keeps the cost down.
+    """
+    dim = min(chart_dim, 2)
+    sparse_rows = float((spacing / spacing.quantile(_SPARSE)).clamp(max=1).pow(dim).sum())
+    n_rows = len(spacing)
+    return float(max(min(sparse_rows * dim / 8, n_rows / _LEAST_ROWS_PER_CHART, 24 * n_rows**0.25), 2))

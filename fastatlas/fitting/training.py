@@ -7,7 +7,6 @@ from copy import deepcopy
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
-from tqdm.auto import tqdm
 
 from fastatlas.fitting.dataset import BATCH_ROWS
 from fastatlas.fitting.result import Checkpoint
@@ -45,11 +44,10 @@ class _Adam:
     def step(self, share_of_rate: float) -> None:
         grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         if grads:
-            state = self._means, self._squares, [], self._counts
             rate = self.rate * share_of_rate
             adam(
-                self.parameters, grads, *state, fused=True, amsgrad=False, beta1=0.9, beta2=0.99, lr=rate,
-                weight_decay=0.0, eps=1e-10, maximize=False,
+                self.parameters, grads, self._means, self._squares, [], self._counts, fused=True, lr=rate,
+                amsgrad=False, beta1=0.9, beta2=0.99, weight_decay=0.0, eps=1e-10, maximize=False,
             )  # fmt: skip
 
 
@@ -71,7 +69,7 @@ def train(
     held_out: Tensor,
     read_betti: Callable[[], Betti],
     wanted: Betti | None,
-    progress: "tqdm[None]",
+    on_step: Callable[[], object],
 ) -> tuple[tuple[Checkpoint, ...], int]:
     """Train, and leave `layer` at the checkpoint with the least held-out error, whose index is returned.
 
@@ -95,7 +93,7 @@ def train(
         for optimizer in optimizers:
             optimizer.step(warm_up * (1 + math.cos(math.pi * (step - 1) / steps)) / 2)
         layer.zero_grad()
-        progress.update()
+        on_step()
         if step not in stops:
             continue
         losses = mean_losses(layer, held_out)

@@ -49,6 +49,8 @@ def judge(covers: Sequence[Persistence], chart_dim: int) -> tuple[Answer, list[s
         verdict = earlier.pop()
 
     rivals = [answer for answer in earlier if answer.length >= max(_RIVAL, verdict.length / 2.5)]
+    # On a curve, chance makes no loops of any length.
+    suspicious = _REAL_BAR if any(verdict.betti[1:]) else _SUSPICIOUS_BAR if chart_dim > 1 else _BRIEF
     doubts = []
     if not all(cover.covers(TAUS[min(int(verdict.start + _CERTAIN), len(TAUS) - 1)], 1) for cover in covers):
         doubts.append("The covers' nerves are too dense to read. The data has too many dimensions for them.")
@@ -62,7 +64,7 @@ def judge(covers: Sequence[Persistence], chart_dim: int) -> tuple[Answer, list[s
             f"Independent covers give {rivals[-1].betti} at a finer scale and {verdict.betti} at a coarser "
             "one. More rows would tell a small feature from a gap in the sample."
         )
-    elif dismissed >= (_REAL_BAR if any(verdict.betti[1:]) else _SUSPICIOUS_BAR):
+    elif dismissed >= suspicious:
         doubts.append(
             "A loop or void lasts long but never stands clear of the noise, so it was not counted. Look at "
             "the barcode. More rows or less noise would settle it."

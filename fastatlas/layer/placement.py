@@ -40,7 +40,7 @@ class LocalCharts(NamedTuple):
 
 def row_blocks(rows: Tensor, width: int) -> tuple[Tensor, ...]:
     """Split `rows` so that a [block, width] temporary stays small."""
-    return rows.split(max(_BLOCK_ELEMENTS // width, 128))
+    return torch.split(rows, max(_BLOCK_ELEMENTS // width, 128))
 
 
 def squared_distances(rows: Tensor, points: Tensor) -> Iterator[Tensor]:

@@ -56,10 +56,16 @@ def test_units_do_not_matter(scale, shift):
     assert result.unexplained_variance == pytest.approx(expected.unexplained_variance, rel=0.3)
 
 
+def test_an_offset_that_float32_cannot_hold_is_reported():
+    topology = quick(CIRCLE.astype(float) + 1e6).topology
+    assert topology.reliable is False
+    assert "Subtract their mean" in " ".join(topology.warnings)
+
+
 def test_training_lowers_the_error_on_new_rows():
-    rows = cloud(SHAPES["sphere"], 0, rows=2500, noise=0)
+    rows = cloud(SHAPES["circle"], 0, rows=2500)
     new = torch.from_numpy(rows[2000:])
-    placed, trained = (quick(rows[:2000], 2, steps=steps) for steps in (0, None))
+    placed, trained = (quick(rows[:2000], steps=steps) for steps in (0, None))
     errors = [float((each.layer(new).detach() - new).square().sum(1).mean()) for each in (placed, trained)]
     assert errors[1] < 0.8 * errors[0]
     assert trained.unexplained_variance == pytest.approx(errors[1] / float(new.var(0).sum()), rel=0.5)

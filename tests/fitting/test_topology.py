@@ -47,7 +47,7 @@ def test_a_very_noisy_torus():
 @pytest.mark.parametrize(
     ("name", "options", "advice"),
     [
-        ("Klein bottle", {"n_charts": 12}, "n_charts"),
+        ("flat torus", {"rows": 2000, "n_charts": 5}, "n_charts"),
         ("torus", {"rows": 300}, "too few"),
         ("circle", {"rows": 500, "top_k": 1}, "top_k"),
     ],
