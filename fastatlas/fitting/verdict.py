@@ -25,7 +25,9 @@ _LASTING = 5.5
 _CERTAIN = 7
 _LASTING_PUNCTURE = 10
 _LASTING_CURVE = 14
-_SUSPICIOUS_BAR = 14
+_LATE = 8
+_LASTING_BRIDGE = 17
+_SUSPICIOUS_BAR = 15
 _REAL_BAR = 22
 
 
@@ -47,17 +49,30 @@ def judge(covers: Sequence[Persistence], chart_dim: int) -> tuple[Answer, list[s
     dismissed = _longest_dismissed_bar(covers, verdict)
     if dismissed >= _REAL_BAR and earlier:
         verdict = earlier.pop()
+    bridged = chart_dim > 1 and verdict.length < _LASTING_BRIDGE and _loop_delay(covers, verdict) >= _LATE
+    if bridged:
+        b0, b1, b2 = verdict.betti
+        unbridged = [
+            each for each in answers if each.betti == (b0, b1 - 1, b2) and each.start <= verdict.start
+        ]
+        verdict = unbridged[-1] if unbridged else verdict
 
     rivals = [answer for answer in earlier if answer.length >= max(_RIVAL, verdict.length / 2.5)]
     # On a curve, chance makes no loops of any length.
     suspicious = _REAL_BAR if any(verdict.betti[1:]) else _SUSPICIOUS_BAR if chart_dim > 1 else _BRIEF
     doubts = []
-    if not all(cover.covers(TAUS[min(int(verdict.start + _CERTAIN), len(TAUS) - 1)], 1) for cover in covers):
+    blob = verdict.betti == (1, 0, 0) and all(cover.cone > TAUS[-1] for cover in covers)
+    if not blob and not all(cover.covers(_tau(verdict.start + _CERTAIN), TAUS[0]) for cover in covers):
         doubts.append("The covers' nerves are too dense to read. The data has too many dimensions for them.")
     elif verdict.length < _CERTAIN or verdict.lengths.min() < _BRIEF:
         doubts.append(
             f"Independent covers give {verdict.betti} only over a short range of thresholds, or not all of "
             "them do. More rows or less noise would settle it."
+        )
+    elif bridged:
+        doubts.append(
+            "A loop closes only across a gap, as between two close sheets. More rows would tell whether the "
+            "gap is real."
         )
     elif rivals:
         doubts.append(
@@ -103,9 +118,28 @@ def _first_lasting(answers: list[Answer], chart_dim: int) -> Answer:
     return max(answers, key=lambda answer: answer.length)
 
 
+def _tau(position: float) -> float:
+    return float(TAUS[min(int(position), len(TAUS) - 1)])
+
+
+def _loop_delay(covers: Sequence[Persistence], verdict: Answer) -> float:
+    """How long after the cells have joined up the verdict's last loop closes, in a typical cover.
+
+    The loops of a surface are there as soon as its cells are joined. One that bridges two sheets comes later.
+    """
+    tau = _tau(verdict.start + verdict.length / 2)
+    delays = []
+    for cover in covers:
+        joins, loops = cover.bars[0][:, 1], cover.bars[1]
+        joined = joins[joins > tau].min(initial=TAUS[0])
+        closed = loops[(loops[:, 0] > tau) & (loops[:, 1] <= tau), 0].min(initial=joined)
+        delays.append(math.log(math.log(closed) / math.log(joined)) / _STEP)
+    return float(np.median(delays))
+
+
 def _longest_dismissed_bar(covers: Sequence[Persistence], verdict: Answer) -> float:
     """The length, in a typical cover, of the longest loop or void that is gone once the verdict holds."""
-    tau = TAUS[min(int(verdict.start + min(verdict.length / 2, _RIVAL)), len(TAUS) - 1)]
+    tau = _tau(verdict.start + min(verdict.length / 2, _RIVAL))
     longest = []
     for cover in covers:
         bars = np.concatenate(cover.bars[1:])

@@ -116,7 +116,7 @@ class Filtration:
         return Topology(
             betti=(b0, b1, b2),
             reliable=None,
-            warnings=self._warnings(window, agreement, complete),
+            warnings=self._warnings(window, agreement),
             relative_tau=relative_tau,
             window=(float(window[0]), float(window[1])),
             agreement=agreement,
@@ -126,7 +126,7 @@ class Filtration:
             nerve=Nerve(self.relative, relative_tau, charts=self.charts),
         )
 
-    def _warnings(self, window: Window, agreement: float, complete: bool) -> tuple[str, ...]:
+    def _warnings(self, window: Window, agreement: float) -> tuple[str, ...]:
         n_charts, n_live = len(self.relative), len(self.charts)
         if n_live == 0:
             return ("W is zero: no rows were tracked. Run the layer in training mode with tracking on.",)
@@ -138,13 +138,13 @@ class Filtration:
         if self.persistence.cone > window[1]:
             warnings.append(
                 "One chart overlaps all the others, so the nerve can show no loop or void. If you expect "
-                "some, use more charts, and place them with `initialize` or `fit`."
+                "some, check that the charts were placed on the data, and use more of them."
             )
         if agreement < 0.5:
             warnings.append(
                 f"The answer holds over only {agreement:.0%} of the window. Look at the barcode, and move "
                 "the window to where its long bars stand alone."
             )
-        if not complete:
+        if not self.persistence.covers(max(window[0] / 100, self._floor), _LARGEST_TAU):
             warnings.append(f"The nerve is dense, so the barcode stops at {self.persistence.floor:.3g}.")
         return tuple(warnings)

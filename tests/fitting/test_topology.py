@@ -40,6 +40,18 @@ def test_a_trained_torus_keeps_its_shape_through_saving(tmp_path):
     assert read_topology(AtlasAutoencoder.from_pretrained(tmp_path).overlap.compute()).betti == (1, 2, 1)
 
 
+def test_close_sheets_are_not_taken_for_a_loop():
+    assert fit_shape("swiss roll", rows=1000).topology.betti == (1, 0, 0)
+
+
+def test_a_rough_curve_in_many_dimensions():
+    """Like a network's features of a rotating image: distances level off after a short arc."""
+    waves = np.arange(1, 101)
+    phases = np.linspace(0, 2 * np.pi, 720, endpoint=False)[:, None] * waves
+    rows = np.concatenate([np.cos(phases), np.sin(phases)], axis=1) / np.tile(waves, 2) ** 0.6
+    assert fit(rows, 1, steps=0, progress=False).topology.betti == (1, 1, 0)
+
+
 def test_a_very_noisy_torus():
     assert fit_shape("torus", noise=0.25).topology.betti == (1, 2, 1)
 
