@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 from benchmarks.gpu import cases, checks, sweep
 from benchmarks.gpu.cases import Case, check_mix, check_overlap, make_inputs, step
 from fastatlas_kernels import triton as kernels
-from fastatlas_kernels.triton import config, mix
+from fastatlas_kernels.triton import config, dense, routed
 from fastatlas_kernels.triton.config import Tile
 from tests.triton_kernels.interpreter import mend
 
@@ -78,7 +78,7 @@ def test_bias_by_dot(relu, with_error):
         check_mix(make_inputs(Case(40, 20, 3, 5, None, "float32", with_error, relu), DEVICE))
 
 
-@pytest.mark.parametrize("n_rows", [0, 1, mix.FEW_ROWS])
+@pytest.mark.parametrize("n_rows", [0, 1, dense.FEW_ROWS])
 @pytest.mark.parametrize("top_k", [None, 2])
 def test_few_rows(n_rows, top_k):
     check_mix(make_inputs(Case(n_rows, 40, 3, 16, top_k, with_error=True), DEVICE))
@@ -126,7 +126,7 @@ def test_nan_stays_in_its_row_and_inference_matches_training(case):
 )
 @pytest.mark.parametrize("with_error", [False, True])
 def test_routed_in_several_bands(dtype, chart_dim, relu, with_error, monkeypatch):
-    monkeypatch.setattr(mix, "BAND_BYTES", 0)
+    monkeypatch.setattr(routed, "BAND_BYTES", 0)
     check_mix(make_inputs(Case(12, 150, 3, chart_dim, 3, dtype, with_error, relu), DEVICE))
 
 
@@ -173,7 +173,7 @@ def test_overlap_slices_and_tiles(n_rows, n_charts, programs):
 def test_the_gpu_commands_parity_check_catches_a_wrong_gradient(monkeypatch):
     case = Case(70, 16, 3, 4, dtype="float32")
     checks.tail_parity(case, 2, DEVICE)
-    monkeypatch.setattr(mix, "_add_slices", lambda slices, dtype: 1.001 * slices.sum(0))
+    monkeypatch.setattr(dense, "_add_slices", lambda slices, dtype: 1.001 * slices.sum(0))
     with pytest.raises(AssertionError, match="grad_dec_weight"):
         checks.tail_parity(case, 2, DEVICE)
 
