@@ -223,7 +223,7 @@ class AtlasAutoencoder(FullPrecisionBuffers):
         codes = nn.functional.linear(
             self._into_frame(x), weights.enc_weight.flatten(0, 1), weights.enc_bias.flatten()
         )
-        return (codes.relu() * self.scale.reciprocal()).unflatten(-1, (self.n_charts, self.chart_dim))
+        return torch.unflatten(codes.relu() * self.scale.reciprocal(), -1, (self.n_charts, self.chart_dim))
 
     def decode(self, coordinates: Tensor, chart: int | Tensor) -> Tensor:
         """The rows [..., D] at `coordinates` [..., d] of `chart`: an int, or indices that broadcast."""

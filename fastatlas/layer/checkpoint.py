@@ -140,7 +140,7 @@ def locate(folder_or_hub_id: str | os.PathLike[str], hub_options: Mapping[str, A
     from huggingface_hub import errors
 
     try:
-        huggingface_hub.utils.validate_repo_id(folder_or_hub_id)
+        huggingface_hub.utils.validate_repo_id(folder_or_hub_id)  # type: ignore[attr-defined]
         return Path(
             huggingface_hub.snapshot_download(
                 folder_or_hub_id, allow_patterns=[CONFIG, TENSORS], **hub_options

@@ -29,7 +29,7 @@ class _AffineGate(FullPrecisionBuffers):
         rows = at_least_float32(rows)
         if top_k is None:
             return nn.functional.linear(rows, *self.affine())
-        logits, charts = _TopAffine.apply(rows.reshape(-1, rows.shape[-1]), *self.affine(), top_k)
+        logits, charts = _TopAffine.apply(rows.reshape(-1, rows.shape[-1]), *self.affine(), top_k)  # type: ignore[no-untyped-call]
         return logits.view(*rows.shape[:-1], top_k), charts.view(*rows.shape[:-1], top_k)
 
 

@@ -51,5 +51,5 @@ def fold(weight: Tensor, bias: Tensor, origin: Tensor, scale: Tensor, plain: boo
     origin = origin.clone()  # DDP overwrites buffers at the next forward pass, which may precede our backward
     if plain or torch.compiler.is_compiling() or transforming():
         return weight, _folded_bias(weight, bias, origin, scale)
-    folded: tuple[Tensor, Tensor] = _Fold.apply(weight, bias, origin, scale)
+    folded: tuple[Tensor, Tensor] = _Fold.apply(weight, bias, origin, scale)  # type: ignore[no-untyped-call]
     return folded

@@ -17,7 +17,7 @@ class FullPrecisionBuffers(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name, after in self.named_buffers(recurse=False):
             if after.element_size() < 4:
                 setattr(self, name, before[name].to(after.device, torch.float32))

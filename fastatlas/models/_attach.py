@@ -29,7 +29,7 @@ class _Calls:
     def begin(self, model: nn.Module, args: Any, kwargs: Any) -> None:
         self.current = self.reader.read(args, kwargs)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            self.earlier.appendleft((torch.autograd._get_sequence_nr(), self.current))
+            self.earlier.appendleft((torch._C._autograd._get_sequence_nr(), self.current))
 
     def end(self, model: nn.Module, args: Any, output: Any) -> None:
         self.current = None

@@ -14,7 +14,7 @@ def find(model: nn.Module, module_name: str) -> nn.Module:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if not isinstance(module_name, str):
         raise TypeError(f"module_name must be a string, got {type(module_name).__name__}")
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
     if module_name in modules:
         return modules[module_name]
     names = [name for name in modules if name]
