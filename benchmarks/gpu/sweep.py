@@ -8,7 +8,7 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -66,8 +66,8 @@ class Job:
         entries = {self.key(self.kernel): tile}
         if self.kernel in ("forward", "encode", "decode"):
             one_launch = entries.get(self.key("forward")) or config.look_up(arch, self.key("forward"))
-            entries[self.key("forward")] = replace(
-                one_launch, programs=1 if self.kernel == "forward" else _NEVER
+            entries[self.key("forward")] = one_launch._replace(
+                programs=1 if self.kernel == "forward" else _NEVER
             )
         return entries
 
@@ -124,7 +124,7 @@ def neighbours(job: Job, tile: Tile) -> list[Tile]:
         changes += [{size: getattr(tile, size) * 2}, {size: getattr(tile, size) // 2}]
     if job.kernel in _TAKE_BIAS_BY_DOT:
         changes.append({"bias_by_dot": not tile.bias_by_dot})
-    tiles = [replace(tile, **change) for change in changes]
+    tiles = [tile._replace(**change) for change in changes]
     sides = (size for size in _SIZES[job.kernel] if size != "charts")
     shortest = 1 if job.kernel.startswith(("small", "overlap")) else config.MIN_DOT
     limits = {"charts": 1} | dict.fromkeys(sides, shortest)
@@ -175,9 +175,9 @@ def _relative(times: list[float], baseline: list[float]) -> float:
 def write_entry(path: Path, arch: str, key: str, tile: Tile) -> None:
     """Rewrite the table, one tile a line, and atomically: the process may be killed at any moment."""
     tables = json.loads(path.read_text(encoding="utf-8"))
-    defaults = asdict(Tile())
+    defaults = Tile()._asdict()
     tables.setdefault(arch, {})[key] = {
-        name: value for name, value in asdict(tile).items() if value != defaults[name]
+        name: value for name, value in tile._asdict().items() if value != defaults[name]
     }
     bodies = {
         name: ",\n".join(f'    "{key}": {json.dumps(fields)}' for key, fields in table.items())
@@ -195,7 +195,7 @@ def tune(arch: str, job: Job, tiles: list[Tile], part: Part) -> dict[str, object
     scores = [_MARGIN, *(_relative(row, times[0]) for row in times[1:])]
     best = scores.index(min(scores))
     write_entry(part.folder / "tiles.json", arch, job.key(job.kernel), tiles[best])
-    return {"best": best, "tiles": [asdict(tile) for tile in tiles], "microseconds": times}
+    return {"best": best, "tiles": [tile._asdict() for tile in tiles], "microseconds": times}
 
 
 def choose_form(arch: str, job: Job, part: Part) -> dict[str, object]:
@@ -215,7 +215,7 @@ def choose_form(arch: str, job: Job, part: Part) -> dict[str, object]:
         if _relative(split, one_launch) < _MARGIN
         else min(tile.programs, row_tiles)
     )
-    write_entry(path, arch, job.key("forward"), replace(tile, programs=programs))
+    write_entry(path, arch, job.key("forward"), tile._replace(programs=programs))
     return {"one launch": one_launch, "split": split}
 
 

@@ -48,7 +48,7 @@ def _place_and_read(rows: NDArray[np.float32], shape: Shape, n_charts: int) -> s
     layer = fastatlas.AtlasAutoencoder(
         rows.shape[1], n_charts, shape.chart_dim, top_k=8, track_overlap=True, overlap_momentum=None
     )
-    layer.initialize(sample)
+    layer.initialize(sample[: 16 * n_charts])
     with torch.no_grad():
         for block in sample.split(4096):
             layer(block)
@@ -109,7 +109,7 @@ def at_scale(limit: float, largest: int) -> Iterator[Record]:
         yield _measure("`fit`", _fit, "torus", {"rows": rows}, limit)
     label = "`initialize`, a pass and `read_topology`, m = 4,096, `top_k=8`"
     method = functools.partial(_place_and_read, n_charts=4096)
-    yield _measure(label, method, "flat torus", {"rows": largest // 4, "noise": 0}, limit)
+    yield _measure(label, method, "flat torus", {"rows": largest // 2, "noise": 0}, limit)
 
 
 def summary(records: list[Record]) -> str:

@@ -15,11 +15,12 @@ from fastatlas.layer.placement import row_blocks
 from fastatlas.topology.reading import Betti
 
 _RATE = 2e-3
+_ROWS_AT_FULL_RATE = 4  # for each chart in a batch
 # Enough to keep each decoder the inverse of its encoder. More stops the charts from correcting each other.
 _CHART_WEIGHT = 0.1
 _CHECKPOINTS = 5
 _EPOCHS = 12
-_STEP_RANGE = (150, 2000)
+_STEP_RANGE = (150, 1000)
 _TRAINING_FLOP = 1.9e12  # some twenty seconds of two CPU cores
 
 
@@ -76,9 +77,11 @@ def train(
     If the layer starts with the `wanted` Betti numbers and a checkpoint finds others, the layer goes back to
     the best checkpoint and carries on with its gate frozen. W depends on the gate alone.
     """
+    # With more charts each sees fewer rows of a batch, and its steps are noisier.
+    rate = _RATE * min(BATCH_ROWS / (_ROWS_AT_FULL_RATE * layer.n_charts), 1)
     optimizers = (
-        _Adam(layer.parameters(recurse=False), _RATE),
-        _Adam(layer.gate.parameters(), _RATE),
+        _Adam(layer.parameters(recurse=False), rate),
+        _Adam(layer.gate.parameters(), rate),
     )
     history = [Checkpoint(0, *mean_losses(layer, held_out), read_betti())]
     guarded, frozen = history[0].betti == wanted, False

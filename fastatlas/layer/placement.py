@@ -58,7 +58,8 @@ def find_cover(rows: Tensor, n_charts: int, seed: int, weights: Tensor | None = 
         chosen = torch.randperm(len(rows), generator=generator, device="cpu")[:enough].to(rows.device)
         rows, weights = rows[chosen], weights[chosen]
     centres = _seed_centres(rows, weights, n_charts, generator)
-    iterations = min(max(int(_LLOYD_FLOP / (2 * rows.numel() * n_charts)), 4), 10)
+    flop = len(rows) * n_charts * (2 * rows.shape[1] + 200)  # finding a minimum waits on memory
+    iterations = min(max(int(_LLOYD_FLOP / flop), 4), 10)
     weighted = rows * weights[:, None]
     for iteration in range(iterations):
         nearest = [block.min(1) for block in squared_distances(rows, centres)]

@@ -43,7 +43,7 @@ def poisoned_memory(monkeypatch):
 def changed(kernel, **fields):
     tiles = config.table(config.architecture())
     return config.using_tiles(
-        {key: replace(tiles[key], **fields) for key in tiles if key.split()[0] == kernel}
+        {key: tiles[key]._replace(**fields) for key in tiles if key.split()[0] == kernel}
     )
 
 
@@ -184,5 +184,4 @@ def test_the_sweep_rewrites_one_entry_of_one_table(tmp_path):
     tile = Tile(rows=32, cols=16, programs=7)
     sweep.write_entry(path, "sm_120", "forward half d16", tile)
     assert config.read_table(path, "sm_120") == config.table("default") | {"forward half d16": tile}
-    assert config.read_table(path, "sm_120")["forward half d16"].programs == 7
     assert config.read_table(path, "sm_90") == config.table("sm_90")

@@ -1,16 +1,18 @@
 """What a kernel is compiled for: a `Problem` (`P` in the kernels) and a `Tile` (`T`).
 
-Neither holds the number of rows, so a new N compiles nothing. Tiles come from `tiles.json`, which has a
-default table and each architecture's exceptions. A key is a kernel's name and then, optionally, "half" or
-"float", the class of d, and "error"; the longest key that matches wins.
+Neither holds the number of rows, so a new N compiles nothing. They are named tuples because Triton writes a
+kernel's constants as JSON whenever a program has set one of its compile hooks.
+
+Tiles come from `tiles.json`: a default table and each architecture's exceptions. A key is a kernel's name
+and then, optionally, "half" or "float", the class of d, and "error"; the longest key that matches wins.
 """
 
 import contextlib
 import functools
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,11 +23,11 @@ TABLE_PATH = Path(__file__).with_name("tiles.json")
 MIN_DOT = 16  # the shortest side that tl.dot takes
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     dim: int  # D
     n_charts: int  # m
     chart_dim: int  # d
+    padded_chart_dim: int  # d as the side of a dot
     width: int  # alpha's columns: m, or k when routed
     routed: bool
     relu: bool
@@ -33,13 +35,8 @@ class Problem:
     half: bool  # float16 or bfloat16
     precision: str  # of float32 dots
 
-    @property
-    def padded_chart_dim(self) -> int:
-        return dot_side(self.chart_dim)
 
-
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     rows: int = 1
     cols: int = 1  # columns of D; in the overlap kernels, charts
     units: int = 1  # encoder outputs
@@ -48,8 +45,7 @@ class Tile:
     warps: int = 4
     stages: int = 3
     bias_by_dot: bool = False
-    # The grid that fills the GPU: work is split further only to reach it. No kernel is compiled for it.
-    programs: int = field(default=1, repr=False, compare=False)
+    programs: int = 1  # the grid that fills the GPU: work is split further only to reach it
 
     @property
     def options(self) -> dict[str, int]:
@@ -125,8 +121,7 @@ def look_up(arch: str, key: str) -> Tile:
 @functools.lru_cache(maxsize=4096)
 def _fitted(arch: str, kernel: str, problem: Problem) -> Tile:
     tile = look_up(arch, full_key(kernel, problem.half, problem.chart_dim, problem.with_error))
-    return replace(
-        tile,
+    return tile._replace(
         cols=min(tile.cols, dot_side(problem.dim)),
         depth=min(tile.depth, dot_side(problem.dim)),
         units=min(tile.units, dot_side(problem.n_charts * problem.chart_dim)),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastatlas_kernels.interface import Saved, Weights
-from fastatlas_kernels.triton.config import Problem, dot_precision, on_device_of
+from fastatlas_kernels.triton.config import Problem, dot_precision, dot_side, on_device_of
 from fastatlas_kernels.triton.dense import dense_backward, dense_forward
 from fastatlas_kernels.triton.routed import routed_backward, routed_forward
 from fastatlas_kernels.triton.small_forward import is_small
@@ -22,7 +22,16 @@ def _problem(
     n_charts, chart_dim, dim = weights.enc_weight.shape
     half = x.dtype != torch.float32
     return Problem(
-        dim, n_charts, chart_dim, alpha.shape[1], routed, relu, with_error, half, dot_precision(x.dtype)
+        dim,
+        n_charts,
+        chart_dim,
+        dot_side(chart_dim),
+        alpha.shape[1],
+        routed,
+        relu,
+        with_error,
+        half,
+        dot_precision(x.dtype),
     )
 
 

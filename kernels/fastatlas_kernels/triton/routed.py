@@ -1,7 +1,5 @@
 """Launch order of the routed form."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -30,7 +28,7 @@ def _bands(x: Tensor, problem: Problem) -> tuple[Tensor, list[range], Tile, Tile
     budget = max(BAND_BYTES // x.element_size(), 2 * x.numel())
     step = max(1, min(budget // block_size, len(blocks)))
     bands = [blocks[first : first + step] for first in blocks[::step]]
-    combine_tile = replace(tile_for("routed_combine", problem), cols=tile.cols)
+    combine_tile = tile_for("routed_combine", problem)._replace(cols=tile.cols)
     return x.new_empty(step * block_size), bands, tile, combine_tile
 
 
