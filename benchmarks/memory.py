@@ -18,7 +18,7 @@ def _status_bytes(field: str) -> int:
 def peak_bytes(call: Callable[[], object], device: str | torch.device) -> int:
     """The most that `call` holds at once beyond what was held before it, its results included.
 
-    On a GPU this is the caching allocator's peak. On a CPU it is the resident set's, which needs Linux and glibc.
+    On a GPU this is the caching allocator's peak. On a CPU it is the resident set's, on Linux with glibc.
     """
     gc.collect()
     if torch.device(device).type == "cuda":

@@ -76,7 +76,10 @@ def mix(x: Tensor, alpha: Tensor, charts: Tensor | None, weights: Sequence[Tenso
     floats("x", x)
     weighted_rows(alpha, None)
     same_device("alpha", alpha, "x", x)
+    dtype, device = x.dtype, x.device
     for name, weight in zip(_WEIGHT_NAMES, weights, strict=True):
+        if isinstance(weight, Tensor) and weight.dtype == dtype and weight.device == device:
+            continue
         floats(name, weight)
         same_device(name, weight, "x", x)
         if weight.dtype != x.dtype and autocast_dtype(weight) != autocast_dtype(x):

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
+from fastatlas._modes import is_sharded, transforming
 from fastatlas._precision import autocast_dtype, without_autocast
 from fastatlas.layer import checkpoint, origins, placement
 from fastatlas.layer.gates import BUILT_IN, DistanceGate, LinearGate, gate_logits, reset_affine
 from fastatlas.layer.loss import AtlasOutput, Recording
-from fastatlas.layer.modes import is_sharded, transforming
 from fastatlas.layer.state import FullPrecisionBuffers
 from fastatlas.layer.tracker import OverlapTracker, check_momentum
 from fastatlas.ops._mix import mix

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
 
+from fastatlas._modes import is_sharded
 from fastatlas.layer.gates import BUILT_IN
-from fastatlas.layer.modes import is_sharded
 
 if TYPE_CHECKING:
     from fastatlas.layer.autoencoder import AtlasAutoencoder

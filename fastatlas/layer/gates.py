@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
+from fastatlas._modes import transforming
 from fastatlas._precision import at_least_float32
-from fastatlas.layer.modes import transforming
 from fastatlas.layer.state import FullPrecisionBuffers
 
 # A chart this far below a row's best logit has a weight under 2e-22, which becomes exactly 0. Left alone,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks
-from fastatlas.layer.modes import recomputing
+from fastatlas._modes import recomputing
 
 
 class AtlasOutput(NamedTuple):

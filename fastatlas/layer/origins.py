@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastatlas._modes import transforming
 from fastatlas._precision import at_least_float32
-from fastatlas.layer.modes import transforming
 
 
 def _folded_bias(weight: Tensor, bias: Tensor, origin: Tensor, scale: Tensor) -> Tensor:

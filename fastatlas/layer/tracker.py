@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas.layer.modes import recomputing
+from fastatlas._modes import recomputing
 from fastatlas.ops import backends
 from fastatlas.ops._overlap import overlap_sum, routed_overlap_sum
 

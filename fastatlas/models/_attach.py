@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
+from fastatlas._modes import recomputing
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
-from fastatlas.layer.modes import recomputing
 from fastatlas.models import _modules
 from fastatlas.models._masks import CallMasks, MaskFunction, MaskReader
 

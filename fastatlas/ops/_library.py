@@ -1,6 +1,6 @@
 """The kernels as `torch.library` operators: implementation, fake tensors, autograd and autocast.
 
-These use `Library` directly, because a `custom_op` call costs several times more than a small kernel.
+These use `Library` directly: `custom_op` and `register_autograd` cost several times more than a small kernel.
 Tensors are made contiguous inside each operator, so a compiler may hand it any strides.
 """
 
@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from fastatlas._modes import intercepted
 from fastatlas._precision import autocast_dtype, without_autocast
 from fastatlas.ops.backends import load
 from fastatlas_kernels.interface import Saved, Weights
@@ -27,6 +28,37 @@ def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> A
     operator = getattr(torch.ops.fastatlas, name).default
     torch.library.register_fake(operator, fake, lib=_library)
     return operator
+
+
+def _differentiable(
+    operator: Any, gradients: Callable[..., Any], keep: Callable[..., None] = lambda *_: None
+) -> Callable[..., Any]:
+    """Register the operator's derivative, and return the quickest way to call the operator."""
+
+    def compute(*inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*inputs)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = compute(*inputs)
+        keep(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    function: Any = type(operator.name(), (torch.autograd.Function,), methods)
+
+    def record(*inputs: Any) -> Any:
+        needed = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
+        return function.apply(*inputs) if needed else compute(*inputs)
+
+    def call(*inputs: Any) -> Any:
+        # With nothing ahead of autograd, the dispatcher would only hand the call back to Python.
+        if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
+            return operator(*inputs)
+        return record(*inputs)
+
+    _library.impl(operator, record, "Autograd")
+    return call
 
 
 def _contiguous(*tensors: Tensor | None) -> list[Any]:
@@ -65,25 +97,25 @@ def _mix_backward_fake(*arguments: Any) -> tuple[Tensor, ...]:
     return x.new_empty(x.shape if need_grad_x else 0), *(t.new_empty(t.shape) for t in (alpha, *weights))
 
 
-mix = _define(
+_MIX = _define(
     f"mix({_INPUTS}, bool relu, bool with_error, bool save, str backend)"
     " -> (Tensor x_hat, Tensor error, Tensor codes, Tensor residual, Tensor plan)",
     _mix,
     _mix_fake,
 )
-mix_backward = _define(
+_MIX_BACKWARD = _define(
     f"mix_backward(Tensor grad_x_hat, Tensor? grad_error, {_INPUTS}, Tensor codes, Tensor residual,"
     " Tensor plan, bool relu, bool need_grad_x, str backend)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _mix_backward,
     _mix_backward_fake,
 )
-overlap_sum = _define(
+_OVERLAP_SUM = _define(
     "overlap_sum(Tensor alpha, str backend) -> Tensor",
     lambda alpha, backend: load(backend).overlap_forward(alpha.contiguous()),
     lambda alpha, backend: alpha.new_empty((alpha.shape[1], alpha.shape[1]), dtype=torch.float64),
 )
-overlap_sum_backward = _define(
+_OVERLAP_SUM_BACKWARD = _define(
     "overlap_sum_backward(Tensor grad, Tensor alpha, str backend) -> Tensor",
     lambda grad, alpha, backend: load(backend).overlap_backward(*_contiguous(grad, alpha)),
     lambda grad, alpha, backend: alpha.new_empty(alpha.shape),
@@ -101,7 +133,7 @@ def _mix_gradients(ctx: Any, grad_x_hat: Tensor | None, grad_error: Tensor | Non
     tensors = ctx.saved_tensors
     inputs, saved = tensors[:7], tensors[7:]
     if not ctx.save:  # a graph that was traced for inference is being trained
-        saved = mix(*inputs, ctx.relu, ctx.with_error, True, ctx.backend)[2:]
+        saved = _recorded_mix(*inputs, ctx.relu, ctx.with_error, True, ctx.backend)[2:]
     if grad_x_hat is None:
         grad_x_hat = torch.zeros_like(inputs[0])
     need_grad_x = ctx.needs_input_grad[0]
@@ -134,12 +166,19 @@ def _mix_under_autocast(x: Tensor, alpha: Tensor, charts: Tensor | None, *rest: 
     """Rows and weights are cast as for `nn.Linear`; alpha stays float32."""
     x, *weights = (tensor.to(autocast_dtype(tensor)) for tensor in (x, *rest[:4]))
     with without_autocast(x.device):
-        return mix(x, alpha, charts, *weights, *rest[4:])
+        return _MIX(x, alpha, charts, *weights, *rest[4:])
 
 
-torch.library.register_autograd(mix, _mix_gradients, setup_context=_mix_context, lib=_library)
-torch.library.register_autograd(overlap_sum, _overlap_gradients, setup_context=_overlap_context, lib=_library)
-torch.library.register_autograd(mix_backward, _no_second_derivative, lib=_library)
-torch.library.register_autograd(overlap_sum_backward, _no_second_derivative, lib=_library)
+_recorded_mix = _differentiable(_MIX, _mix_gradients, _mix_context)
+mix_backward = _differentiable(_MIX_BACKWARD, _no_second_derivative)
+overlap_sum = _differentiable(_OVERLAP_SUM, _overlap_gradients, _overlap_context)
+overlap_sum_backward = _differentiable(_OVERLAP_SUM_BACKWARD, _no_second_derivative)
 _library.impl("mix", _mix_under_autocast, "AutocastCPU")
 _library.impl("mix", _mix_under_autocast, "AutocastCUDA")
+
+
+def mix(tensors: tuple[Tensor | None, ...], relu: bool, with_error: bool, backend: str) -> tuple[Tensor, ...]:
+    """The operator or, in plain inference, its implementation: dispatching costs more than a row does."""
+    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    run = _recorded_mix if save or intercepted(tensors) else _mix
+    return run(*tensors, relu, with_error, save, backend)

@@ -4,17 +4,25 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks, reference
+from fastatlas._precision import autocast_dtype
 from fastatlas.ops import _library, backends
 from fastatlas_kernels.interface import Weights
 
 
 def _two_matmuls(x: Tensor, alpha: Tensor, weights: Weights) -> Tensor:
     """With no ReLU after the decoders, the sum over charts folds into the second matmul."""
-    n_charts, chart_dim, dim = weights.enc_weight.shape
-    codes = torch.nn.functional.linear(x, weights.enc_weight.flatten(0, 1), weights.enc_bias.flatten())
-    alpha = alpha.to(codes.dtype)
-    codes = codes.relu().unflatten(-1, (n_charts, chart_dim)) * alpha[..., None]
-    return codes.flatten(-2) @ weights.dec_weight.mT.reshape(-1, dim) + alpha @ weights.dec_bias
+    enc_weight, enc_bias, dec_weight, dec_bias = weights
+    codes = torch.nn.functional.linear(as_rows(x), enc_weight.flatten(0, 1), enc_bias.flatten()).relu_()
+    alpha = as_rows(alpha).to(codes.dtype)
+    codes = codes.unflatten(1, enc_bias.shape) * alpha[:, :, None]
+    return torch.addmm(alpha @ dec_bias, codes.flatten(1), dec_weight.mT.flatten(0, 1)).view(x.shape)
+
+
+def _matmuls_beat_cpu_kernels(x: Tensor, chart_dim: int) -> bool:
+    """The C++ kernels fold the sum too, and lose only to large float32 matmuls."""
+    if torch.compiler.is_compiling() or autocast_dtype(x) != torch.float32:  # a graph serves every N
+        return False
+    return chart_dim >= 8 and x.shape[-1] >= 512 and x.numel() >= 512 * x.shape[-1]
 
 
 def mix(
@@ -29,9 +37,9 @@ def mix(
     """Every form of the op: x_hat, and the chart error if asked for."""
     _checks.mix(x, alpha, charts, weights, activation)
     chosen = backends.choose(backend, x, *weights.enc_weight.shape)
-    if backend == "auto" and activation == "identity" and charts is None and not with_error:
-        if chosen != "cpu":
-            return _two_matmuls(x, alpha, weights), None
+    foldable = activation == "identity" and charts is None and not with_error and backend == "auto"
+    if foldable and (chosen != "cpu" or _matmuls_beat_cpu_kernels(x, weights.enc_bias.shape[1])):
+        return _two_matmuls(x, alpha, weights), None
     if chosen == "reference":
         routing = (alpha,) if charts is None else (alpha, charts)
         if with_error:
@@ -40,12 +48,9 @@ def mix(
         plain = reference.atlas_mix if charts is None else reference.routed_mix
         return plain(x, *routing, *weights, decoder_activation=activation), None
 
-    save = torch.is_grad_enabled() and any(t.requires_grad for t in (x, alpha, *weights))
-    rows, alpha = as_rows(x), as_rows(alpha).float()
     charts = None if charts is None else as_rows(charts).long()
-    x_hat, error, *_ = _library.mix(
-        rows, alpha, charts, *weights, activation == "relu", with_error, save, chosen
-    )
+    tensors = as_rows(x), as_rows(alpha).float(), charts, *weights
+    x_hat, error = _library.mix(tensors, activation == "relu", with_error, chosen)[:2]
     if x.ndim != 2:
         return x_hat.view(x.shape), error.view(x.shape[:-1]) if with_error else None
     return x_hat, error if with_error else None

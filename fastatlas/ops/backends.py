@@ -10,9 +10,9 @@ from typing import cast
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from fastatlas import _checks
+from fastatlas._modes import transforming
 from fastatlas_kernels import cpu, interface
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
@@ -60,7 +60,7 @@ def _call_obstacle(dtype: torch.dtype, n_charts: int, chart_dim: int, dim: int) 
             f"it takes up to D = {interface.MAX_DIM}, m = {interface.MAX_CHARTS} and "
             f"d = {interface.MAX_CHART_DIM}, got D = {dim}, m = {n_charts} and d = {chart_dim}"
         )
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if transforming():
         return "it has no rules for torch.func transforms or forward-mode derivatives"
     return None
 

@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from fastatlas import ops, reference
 from fastatlas.ops import backends
@@ -85,3 +86,15 @@ def test_bad_backend_and_mask():
         ops.overlap(torch.ones(4, 3), backend="cuda")
     with pytest.raises(ValueError, match=r"mask must have shape .* \[4\], got \[3\]"):
         ops.overlap(torch.ones(4, 3), mask=torch.ones(3))
+
+
+def test_whatever_watches_operators_sees_ours_in_inference(fused):
+    arguments, _ = problem(3, 8, 2, 2, device=fused.device)
+    with torch.profiler.profile() as profile:
+        call(arguments, backend=fused.backend)
+    assert "fastatlas::mix" in {event.name for event in profile.events()}
+    for pre_dispatch in (False, True):
+        traced = make_fx(lambda given: call(given, backend=fused.backend), pre_dispatch=pre_dispatch)(
+            arguments
+        )
+        assert "fastatlas.mix" in traced.code

@@ -21,25 +21,29 @@ def restored_threads():
     torch.set_num_threads(before)
 
 
-def everything(top_k=None):
-    arguments, upstream = problem(1100, 100, 9, 8, top_k)
+def everything(shape=(1100, 100, 9, 8)):
+    arguments, upstream = problem(*shape)
     results = step(arguments, upstream, backend="cpu")
     return [*results.values(), ops.overlap(arguments["alpha"].repeat(1, 8), backend="cpu")]
 
 
-@pytest.mark.parametrize("top_k", [None, 3])
-def test_same_bits_on_any_number_of_threads(cpu_kernels, top_k):
+@pytest.mark.parametrize(
+    "shape", [(1100, 100, 9, 8), (1100, 100, 9, 8, 3), (3, 700, 19, 8), (5000, 3, 19, 2)], ids=str
+)
+def test_same_bits_on_any_number_of_threads(cpu_kernels, shape):
     runs = []
     for n_threads in (1, 2, 3, 3):
         torch.set_num_threads(n_threads)
-        runs.append(everything(top_k))
+        runs.append(everything(shape))
     assert all(all(map(torch.equal, runs[0], run)) for run in runs)
 
 
 def test_python_threads_call_at_once():
     expected = everything()
     with ThreadPoolExecutor(3) as pool:
-        assert all(all(map(torch.equal, expected, run)) for run in pool.map(everything, [None] * 6))
+        assert all(
+            all(map(torch.equal, expected, run)) for run in pool.map(everything, [(1100, 100, 9, 8)] * 6)
+        )
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")

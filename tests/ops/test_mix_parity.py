@@ -17,7 +17,8 @@ RAGGED = [
     (70, 3, 5, 2, 2),
     (90, 70, 6, 12, 3),
 ]
-# Past each blocking of the C++ kernels: fused tiles, encoder passes, panels of codes, cut runs of tiles.
+# Past each blocking of the C++ kernels: fused tiles, encoder passes, panels of codes, cut runs of tiles;
+# then few rows with blocks of weights, unused and repeated charts; then small D with stages of charts.
 LARGE = [
     (2100, 50, 19, 3, None),
     (70, 1100, 5, 8, None),
@@ -25,7 +26,20 @@ LARGE = [
     (20, 20, 66, 128, None),
     (700, 130, 3, 5, 2),
     (300, 530, 40, 16, 4),
+    (4, 2100, 11, 19, None),
+    (30, 37, 200, 5, 16),
+    (2, 9, 40, 3, 70),
+    (1100, 4, 70, 3, None),
 ]
+# One shape for each C++ kernel: tiled, few rows and small D.
+PATHS = [(20, 20, 3, 4), (3, 21, 3, 5), (20, 3, 3, 2)]
+
+
+def exact_problem(*shape):
+    """Sums are exact, so a tiny result cannot fail on one unlucky entry."""
+    arguments, upstream = problem(*shape, grid=True)
+    arguments["alpha"] = (arguments["alpha"] * 4).round() / 4
+    return arguments, upstream
 
 
 @pytest.mark.parametrize("shape", RAGGED, ids=str)
@@ -45,7 +59,9 @@ def test_float32(kernels, shape, activation, with_error):
     assert_parity(arguments, upstream, kernels.backend, with_error=with_error, decoder_activation=activation)
 
 
-@pytest.mark.parametrize("shape", [(70, 67, 3, 12, None), (50, 3, 4, 2, None), (70, 40, 5, 8, 2)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(70, 67, 3, 12), (50, 3, 4, 2), (70, 40, 5, 8, 2), (3, 67, 9, 12), (3, 40, 20, 8, 2)], ids=str
+)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("grid", [False, True])
 def test_16_bit(fused, shape, dtype, grid):
@@ -56,30 +72,38 @@ def test_16_bit(fused, shape, dtype, grid):
 def test_past_every_block_size(cpu_kernels, shape):
     arguments, upstream = problem(*shape, grid=True)
     assert_parity(arguments, upstream, "cpu")
+    assert_parity(arguments, upstream, "cpu", with_error=False, decoder_activation="identity")
     trained = step(arguments, upstream, backend="cpu")
     x_hat, error = call(arguments, backend="cpu")  # keeps no codes
     assert torch.equal(x_hat, trained["x_hat"]) and torch.equal(error, trained["error"])
 
 
-@pytest.mark.parametrize("shape", [(2, 16384, 1, 2), (2, 2, 4096, 1), (2, 5, 2, 128)], ids=str)
-def test_at_the_limits(cpu_kernels, shape):
-    assert_parity(*problem(*shape, grid=True), "cpu")
+@pytest.mark.parametrize("n_rows", [2, 5])
+@pytest.mark.parametrize("shape", [(16384, 1, 2), (2, 4096, 1), (5, 4096, 1), (5, 2, 128)], ids=str)
+def test_at_the_limits(cpu_kernels, n_rows, shape):
+    assert_parity(*problem(n_rows, *shape, grid=True), "cpu")
+
+
+@pytest.mark.parametrize("chart_dim", [1, 2, 3, 4, 8, 16])
+def test_sizes_with_code_of_their_own(cpu_kernels, chart_dim):
+    for dim in (1, 2, 3, 4, 13):
+        for with_error in (False, True):
+            assert_parity(*exact_problem(70, dim, 3, chart_dim), "cpu", with_error=with_error)
 
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    shape=st.tuples(st.integers(0, 200), st.integers(1, 150), st.integers(1, 20), st.integers(1, 20)),
+    shape=st.tuples(*(st.integers(1, 4) | st.integers(1, most) for most in (200, 150, 20, 20))),
     top_k=st.none() | st.integers(1, 4),
     activation=st.sampled_from(["relu", "identity"]),
     with_error=st.booleans(),
 )
 def test_any_shape(cpu_kernels, shape, top_k, activation, with_error):
-    arguments, upstream = problem(*shape, top_k, grid=True)
-    arguments["alpha"] = (arguments["alpha"] * 4).round() / 4  # exact sums: one entry cannot be unlucky
+    arguments, upstream = exact_problem(*shape, top_k)
     assert_parity(arguments, upstream, "cpu", with_error=with_error, decoder_activation=activation)
 
 
-@pytest.mark.parametrize("shape", [(1, 64, 4, 8), (300, 64, 4, 8), (300, 3, 4, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 64, 4, 8), (300, 64, 4, 8), (300, 3, 4, 2), (512, 512, 2, 8)], ids=str)
 @pytest.mark.parametrize("activation", ["relu", "identity"])
 def test_auto(shape, activation):
     assert_parity(*problem(*shape), "auto", with_error=False, decoder_activation=activation)
@@ -116,9 +140,10 @@ def test_chart_error_does_not_cancel(kernels):
     assert call(arguments, backend=kernels.backend)[1].tolist() == [20 / 256] * 5
 
 
+@pytest.mark.parametrize("shape", PATHS, ids=str)
 @pytest.mark.parametrize("name", INPUTS)
-def test_nan_spreads_as_in_pytorch(kernels, name):
-    arguments, _ = problem(20, 20, 3, 4, device=kernels.device)
+def test_nan_spreads_as_in_pytorch(kernels, name, shape):
+    arguments, _ = problem(*shape, device=kernels.device)
     arguments[name].view(-1)[5] = torch.nan
     for ours, plain in zip(
         *(call(arguments, backend=b) for b in (kernels.backend, "reference")), strict=True

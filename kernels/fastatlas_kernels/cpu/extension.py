@@ -36,5 +36,7 @@ def _load(isa: str) -> ModuleType:
 
 def call(kernel: str, *arguments: Tensor | int | None) -> None:
     """Run a kernel on the fields of its struct in `arguments.h`, in order. None is a null pointer."""
-    words = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
+    words = [
+        0 if value is None else value if isinstance(value, int) else value.data_ptr() for value in arguments
+    ]
     getattr(_load(available_isas()[0]), kernel)(torch.get_num_threads(), *words)

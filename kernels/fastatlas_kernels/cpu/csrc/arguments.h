@@ -11,6 +11,7 @@ struct MixInputs {
   Index n_rows, dim, n_charts, chart_dim;
   Index n_weights;  // of a row: m, or k when routed
   Index relu;
+  Index bfloat16;           // the weights and their gradients are not floats; for few_rows.h alone
   const float* x;           // [N, D]
   const float* alpha;       // [N, n_weights]
   const Index* charts;      // [N, k], or null when dense
@@ -30,7 +31,7 @@ struct MixBackward : MixInputs {
   const float* codes;
   const float* grad_x_hat;  // [N, D]
   const float* grad_error;  // [N], or null
-  float* grad_x;            // [N, D], or null; the part that passes through the encoders
+  float* grad_x;            // [N, D], or null; the tiled kernel leaves out the chart error's direct term
   float* grad_alpha;
   float* grad_enc_weight;
   float* grad_enc_bias;

@@ -7,6 +7,9 @@
 //   grad_codes += Wd^T dy               lanes over rows
 //   dWd += dy codes^T, dbd += dy        a sum over rows, so each vector holds four rows of several codes
 //
+// With the identity decoder and no chart error, dy is alpha g and y is not needed. The kernel then takes g
+// for dy and puts alpha on the codes' side of each product, which leaves the two plain matmuls' work.
+//
 // When one run of tiles would leave cores idle it is cut, and the pieces' sums are added in order.
 #pragma once
 
@@ -20,6 +23,7 @@ class DecoderBackwardKernel {
       : in_(in),
         plan_(plan),
         grad_codes_(grad_codes),
+        linear_(!in.relu && !in.grad_error),
         quad_lanes_(round_up(4 * in.chart_dim, kLanes)),
         sums_stride_(quad_lanes_ + kLanes),
         chart_sums_(ceil_div(in.dim, 4) * sums_stride_),
@@ -60,6 +64,7 @@ class DecoderBackwardKernel {
   }
 
  private:
+  using Quad = float __attribute__((vector_size(16), aligned(4)));
   struct Sums {
     float *dec_weight, *dec_bias, *enc_bias;
   };
@@ -74,7 +79,6 @@ class DecoderBackwardKernel {
     float* quads;                    // the codes as [chart][row / 4][d][row % 4]
     float* sums;      // [chart][column / 4]: dWd as [d][column % 4], then a vector of dbd's parts
     float* enc_bias;  // [chart][d][lanes]
-    Lookahead ahead;
   };
 
   // The scalars are four rows of one column of dy, and the four partial sums meet in `finish`.
@@ -86,7 +90,7 @@ class DecoderBackwardKernel {
 
   // Enough charts to share the cost of transposing g and x; more while their weights and sums fit L2.
   static Index charts_per_task(const MixInputs& in, const Plan& plan) {
-    const Index wanted = max(ceil_div(64, in.chart_dim), 48 * 1024 / (in.dim * in.chart_dim));
+    const Index wanted = max(ceil_div(128, in.chart_dim), 48 * 1024 / (in.dim * in.chart_dim));
     return ceil_div(plan.group_charts, ceil_div(plan.group_charts, min(wanted, 16)));
   }
 
@@ -114,6 +118,7 @@ class DecoderBackwardKernel {
                   {space.quads, n_quads},
                   {space.sums, n * chart_sums_},
                   {space.enc_bias, n_codes * kLanes}});
+    if (linear_) space.dy = space.g;
     // Padding in dy and quads may hold anything: it only reaches sums that write_sums leaves out.
     std::fill_n(space.sums, n * chart_sums_, 0.0f);
     std::fill_n(space.grad_alpha_part, kTile, 0.0f);
@@ -138,57 +143,59 @@ class DecoderBackwardKernel {
     std::fill_n(space.grad_alpha, n * kTile, 0.0f);
     for (Index i = 0; i < n; ++i)
       for (Index k = 0; k < chart_dim; ++k)
-        for (Index quad = 0; 4 * quad < n_rows; ++quad)
-          std::memcpy(space.quads + i * chart_quads + quad * quad_lanes_ + 4 * k,
-                      codes + i * chart_codes + k * kTile + 4 * quad, 4 * sizeof(float));
+        for (Index row = 0; row < n_rows; row += 4) {
+          Quad quad = *reinterpret_cast<const Quad*>(codes + i * chart_codes + k * kTile + row);
+          if (linear_) quad *= *reinterpret_cast<const Quad*>(space.alpha + i * kTile + row);
+          *reinterpret_cast<Quad*>(space.quads + i * chart_quads + row / 4 * quad_lanes_ + 4 * k) = quad;
+        }
 
     for (Index column = 0; column < dim; column += kDecoderColumns) {
       const Index n_columns = min(kDecoderColumns, dim - column);
       load_transposed({in_.grad_x_hat + column, dim, n_columns}, tile.rows, space.g);
       if (in_.grad_error) load_transposed({in_.x + column, dim, n_columns}, tile.rows, space.x);
-      const Index next_column = column + n_columns < dim ? column + n_columns : 0;
+      const Index next = column + n_columns, n_next = min(kDecoderColumns, dim - next);
+      prefetch(Source{in_.grad_x_hat + next, dim, n_next}, tile.rows);
+      if (in_.grad_error) prefetch(Source{in_.x + next, dim, n_next}, tile.rows);
       for (Index i = 0; i < n; ++i) {
         const Index chart = task.first_chart + i;
-        expect_decoder(space.ahead, in_, i + 1 < n ? chart + 1 : task.first_chart,
-                       i + 1 < n ? column : next_column);
-        if (i == 0 && (next_column > 0 || tile.index + 1 < task.end_tile))
-          expect_rows(plan_.tile(tile.index + (next_column == 0)), next_column, space.ahead);
         const auto find_dy = in_.grad_error ? &DecoderBackwardKernel::output_gradient<true>
                                             : &DecoderBackwardKernel::output_gradient<false>;
-        (this->*find_dy)(chart, i, column, n_columns, codes + i * chart_codes, n_rows, space);
+        if (!linear_) (this->*find_dy)(chart, i, column, n_columns, codes + i * chart_codes, n_rows, space);
         product({in_.dec_weight + (chart * dim + column) * chart_dim, 1, chart_dim, space.dy, chart_dim,
                  n_columns, n_rows},
-                space.ahead, from_zero, Accumulate{grad_codes + i * chart_codes, column == 0});
+                from_zero, Accumulate{grad_codes + i * chart_codes, column == 0});
         add_sums(space.sums + i * chart_sums_ + column / 4 * sums_stride_, space.quads + i * chart_quads,
-                 n_columns, n_rows, space);
+                 space.alpha + i * kTile, n_columns, n_rows, space);
       }
+      if (linear_)  // dalpha = bd . g, and codes . grad_codes below
+        product({in_.dec_bias + task.first_chart * dim + column, dim, 1, space.g, n, n_columns, n_rows},
+                from_zero, Accumulate{space.grad_alpha, false});
     }
 
+    for (Index i = 0; i < n; ++i)
+      for (Index code = i * chart_dim; code < (i + 1) * chart_dim; ++code) {
+        Vec total{};
+        for (Index lane = 0; lane < n_rows; lane += kLanes) {
+          const Vec value = load(codes + code * kTile + lane);
+          Vec grad = where_above(value, Vec{}, load(grad_codes + code * kTile + lane));
+          if (linear_) {
+            add_to(space.grad_alpha + i * kTile + lane, value * grad);
+            grad *= load(space.alpha + i * kTile + lane);
+          }
+          store(grad_codes + code * kTile + lane, grad);
+          total += grad;
+        }
+        add_to(space.enc_bias + code * kLanes, total);
+      }
     store_transposed(space.grad_alpha, tile.alpha_rows,
                      {in_.grad_alpha + task.first_in_group, plan_.group_charts, n}, false);
-    for (Index code = 0; code < n * chart_dim; ++code) {
-      Vec total{};
-      for (Index at = code * kTile; at < code * kTile + n_rows; at += kLanes) {
-        const Vec grad = where_above(load(codes + at), Vec{}, load(grad_codes + at));
-        store(grad_codes + at, grad);
-        total += grad;
-      }
-      add_to(space.enc_bias + code * kLanes, total);
-    }
-  }
-
-  void expect_rows(const Tile& tile, Index column, Lookahead& ahead) const {
-    if (in_.dim < kDecoderColumns) return;
-    const Index n_columns = min(kDecoderColumns, in_.dim - column);
-    expect(ahead, Source{in_.grad_x_hat + column, in_.dim, n_columns}, tile.rows);
-    if (in_.grad_error) expect(ahead, Source{in_.x + column, in_.dim, n_columns}, tile.rows);
   }
 
   // Fills space.dy, and adds to the task's i-th chart's dalpha = g . y + g_e |y - x|^2.
   template <bool kWithError>
   void output_gradient(Index chart, Index i, Index column, Index n_columns, const float* codes, Index n_rows,
                        Workspace& space) const {
-    decode(in_, chart, column, n_columns, codes, n_rows, space.ahead,
+    decode(in_, chart, column, n_columns, codes, n_rows,
            [floor = activation_floor(in_), g = space.g, x = space.x, dy = space.dy,
             grad_error = space.grad_error, alpha = space.alpha + i * kTile,
             grad_alpha = space.grad_alpha_part](Index out, Index lane, const auto& sums) INLINE_LAMBDA {
@@ -213,16 +220,18 @@ class DecoderBackwardKernel {
     carry(space.grad_alpha_part, space.grad_alpha + i * kTile, kTile);
   }
 
-  void add_sums(float* sums, const float* quads, Index n_columns, Index n_rows, Workspace& space) const {
+  void add_sums(float* sums, const float* quads, const float* alpha, Index n_columns, Index n_rows,
+                Workspace& space) const {
     product<QuadMultiplyAdd>(
-        {space.dy, kTile, 4, quads, n_columns, ceil_div(n_rows, 4), quad_lanes_, quad_lanes_}, space.ahead,
-        from_zero, [sums, stride = sums_stride_](Index out, Index lane, const Vec(&parts)[4]) INLINE_LAMBDA {
-          add_to(sums + (out >> 2) * stride + lane, sum_quads(parts));
-        });
+        {space.dy, kTile, 4, quads, n_columns, ceil_div(n_rows, 4), quad_lanes_, quad_lanes_}, from_zero,
+        [sums, stride = sums_stride_](Index out, Index lane, const Vec(&parts)[4])
+            INLINE_LAMBDA { add_to(sums + (out >> 2) * stride + lane, sum_quads(parts)); });
     for (Index column = 0; column < n_columns; column += 4) {
       Vec parts[4] = {};
-      for (Index lane = 0; lane < n_rows; lane += kLanes)
-        UNROLL for (int j = 0; j < 4; ++j) parts[j] += load(space.dy + (column + j) * kTile + lane);
+      for (Index lane = 0; lane < n_rows; lane += kLanes) UNROLL for (int j = 0; j < 4; ++j) {
+          const Vec dy = load(space.dy + (column + j) * kTile + lane);
+          parts[j] += linear_ ? load(alpha + lane) * dy : dy;
+        }
       add_to(sums + (column >> 2) * sums_stride_ + quad_lanes_, sum_quads(parts));
     }
   }
@@ -245,6 +254,7 @@ class DecoderBackwardKernel {
   const MixBackward& in_;
   const Plan& plan_;
   float* const grad_codes_;
+  const bool linear_;
   const Index quad_lanes_, sums_stride_, chart_sums_, task_charts_;
 };
 

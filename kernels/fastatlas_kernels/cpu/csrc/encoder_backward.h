@@ -44,7 +44,6 @@ class EncoderBackwardKernel {
     const Target grad_x{in_.grad_x + column, dim, width};
     float* panel;
     take_scratch({{panel, kMostCodes * kTile}});
-    Lookahead ahead;
     if (plan_.routed) fill_zero(grad_x, in_.n_rows);
     for (Index code = 0; code < plan_.group_codes; code += kMostCodes) {
       const Index depth = min(kMostCodes, plan_.group_codes - code);
@@ -56,15 +55,10 @@ class EncoderBackwardKernel {
         const Tile& tile = plan_.tile(index);
         if (index == first_tile || tile.first_chart != plan_.tile(index - 1).first_chart)
           load_straight(enc_weight, weights(tile), panel);
-        if (index + 1 < end_tile) {
-          const Tile& next = plan_.tile(index + 1);
-          if (next.first_chart != tile.first_chart) expect(ahead, enc_weight, weights(next));
-          if (width == kTile) expect(ahead, grad_x, next.rows);
-          ahead.add(grad_codes_ + plan_.codes_offset(index + 1) + code * kTile, depth * kTile);
-        }
+        if (index + 1 < end_tile) prefetch(grad_x, plan_.tile(index + 1).rows);
         product({grad_codes_ + plan_.codes_offset(index) + code * kTile, 1, kTile, panel, tile.rows.count,
                  depth, width},
-                ahead, from_zero,
+                from_zero,
                 [grad_x, rows = tile.rows, add = plan_.routed || code > 0](Index out, Index lane,
                                                                            const auto& sums) INLINE_LAMBDA {
                   const Index left = grad_x.count - lane;
@@ -85,14 +79,13 @@ class EncoderBackwardKernel {
     if (first_tile == end_tile) return fill_zero(to, n_codes);
     float *panel, *sums;
     take_scratch({{panel, kTile * kTile}, {sums, n_codes * kTile}});
-    Lookahead ahead;
     for (Index index = first_tile; index < end_tile; ++index) {
       const Rows rows = plan_.tile(index).rows;
       load_straight(x, rows, panel);
-      if (index + 1 < end_tile && width == kTile) expect(ahead, x, plan_.tile(index + 1).rows);
+      if (index + 1 < end_tile) prefetch(x, plan_.tile(index + 1).rows);
       product({grad_codes_ + plan_.codes_offset(index) + first_code * kTile, kTile, 1, panel, n_codes,
                rows.count, width},
-              ahead, from_zero, Accumulate{sums, index == first_tile});
+              from_zero, Accumulate{sums, index == first_tile});
     }
     store_straight(sums, {n_codes, 0}, to);
   }

@@ -32,7 +32,6 @@ class MixForwardKernel {
 
   struct Workspace {
     float *x, *mixed, *mixed_total, *alpha, *error, *error_total, *codes;
-    Lookahead ahead;
     FlushSubnormals flush;
     Workspace(const Plan& plan, Index n_codes) {
       take_scratch({{x, kEncoderDepth * kTile},
@@ -97,28 +96,21 @@ class MixForwardKernel {
   void encode_tile(const Tile& tile, Index first, Index end, float* codes, Workspace& space) const {
     const Index dim = in_.dim, group_first = tile.first_chart * in_.chart_dim;
     const Index depth_step = round_up(ceil_div(dim, ceil_div(dim, kEncoderDepth)), 16);
-    // Short rows of We form one run, which the hardware follows. Long ones are fetched a block ahead.
-    const Index code_step = dim < 256 ? end - first : MultiplyAdd::kOuts;
+    const float* bias = in_.enc_bias + group_first + first;
+    float* to = codes + first * kTile;
     for (Index column = 0; column < dim; column += depth_step) {
       const Index depth = min(depth_step, dim - column);
       const bool is_first = column == 0, is_last = column + depth == dim;
       load_transposed({in_.x + column, dim, depth}, tile.rows, space.x);
-      for (Index code = first; code < end; code += code_step) {
-        const Index n_codes = min(code_step, end - code);
-        const float* weight = in_.enc_weight + (group_first + code) * dim + column;
-        const float* bias = in_.enc_bias + group_first + code;
-        float* to = codes + code * kTile;
-        expect(space.ahead, Source{weight, dim, depth}, {min(code_step, end - code - n_codes), n_codes});
-        product({weight, dim, 1, space.x, n_codes, depth, tile.rows.count}, space.ahead, from_zero,
-                [=](Index out, Index lane, const auto& sums) INLINE_LAMBDA {
-                  float* block = to + (out * kTile + lane);
-                  each_out(sums, [&](int o, Vec sum) INLINE_LAMBDA {
-                    float* at = block + o * kTile;
-                    sum += is_first ? splat(bias[out + o]) : load(at);
-                    store(at, is_last ? larger(Vec{}, sum) : sum);
-                  });
-                });
-      }
+      const float* weight = in_.enc_weight + (group_first + first) * dim + column;
+      const auto finish = [=](Index out, Index lane, const auto& sums) INLINE_LAMBDA {
+        each_out(sums, [&](int o, Vec sum) INLINE_LAMBDA {
+          float* at = to + (out + o) * kTile + lane;
+          sum += is_first ? splat(bias[out + o]) : load(at);
+          store(at, is_last ? larger(Vec{}, sum) : sum);
+        });
+      };
+      product({weight, dim, 1, space.x, end - first, depth, tile.rows.count}, from_zero, finish);
     }
   }
 
@@ -133,14 +125,11 @@ class MixForwardKernel {
       const Index n_columns = min(kDecoderColumns, end - column);
       const Target x_hat{in_.x_hat + column, in_.dim, n_columns};
       if (in_.error) load_transposed({in_.x + column, in_.dim, n_columns}, tile.rows, space.x);
+      prefetch(x_hat, tile.rows);
       std::fill_n(space.mixed, n_columns * kTile, 0.0f);
       if (in_stages) std::fill_n(space.mixed_total, n_columns * kTile, 0.0f);
       for (Index i = 0; i < n_charts; ++i) {
         const Index chart = tile.first_chart + i;
-        if (i + 1 < n_charts)
-          expect_decoder(space.ahead, in_, chart + 1, column);
-        else if (column + n_columns < end)
-          expect_decoder(space.ahead, in_, tile.first_chart, column + n_columns);
         const auto add = in_.error ? &MixForwardKernel::add_chart<true> : &MixForwardKernel::add_chart<false>;
         (this->*add)(chart, column, n_columns, codes + i * in_.chart_dim * kTile, space.alpha + i * kTile,
                      tile.rows.count, space);
@@ -155,7 +144,7 @@ class MixForwardKernel {
   template <bool kWithError>
   void add_chart(Index chart, Index column, Index n_columns, const float* codes, const float* alpha,
                  Index n_rows, Workspace& space) const {
-    decode(in_, chart, column, n_columns, codes, n_rows, space.ahead,
+    decode(in_, chart, column, n_columns, codes, n_rows,
            [alpha, floor = activation_floor(in_), x = space.x, mixed = space.mixed, error = space.error](
                Index out, Index lane, const auto& sums) INLINE_LAMBDA {
              const Vec weight = load(alpha + lane), lowest = splat(floor);

@@ -5,21 +5,33 @@
 
 #include "decoder_backward.h"
 #include "encoder_backward.h"
+#include "few_rows.h"
 #include "mix_forward.h"
 #include "overlap.h"
 #include "peak.h"
+#include "small_dim.h"
 
 namespace fastatlas {
 namespace {
 
-void mix_forward(const MixForward& in, Index n_threads) { MixForwardKernel(in, n_threads).run(); }
+void tiled_forward(const MixForward& in, Index n_threads) { MixForwardKernel(in, n_threads).run(); }
 
-void mix_backward(const MixBackward& in, Index n_threads) {
+void tiled_backward(const MixBackward& in, Index n_threads) {
   const Plan plan(in);
   const Team team = team_for(in, n_threads);
   const Buffer grad_codes(plan.codes_offset(plan.n_tiles()));
   DecoderBackwardKernel(in, plan, grad_codes.data()).run(team);
   EncoderBackwardKernel(in, plan, grad_codes.data()).run(team);
+}
+
+void few_rows_forward(const MixForward& in, Index n_threads) { FewRowsKernel(in, n_threads).forward(in); }
+void few_rows_backward(const MixBackward& in, Index n_threads) { FewRowsKernel(in, n_threads).backward(in); }
+
+void small_dim_forward(const MixForward& in, Index n_threads) {
+  with_small_dim_kernel(in, [&](auto kernel) { kernel.forward(in, n_threads); });
+}
+void small_dim_backward(const MixBackward& in, Index n_threads) {
+  with_small_dim_kernel(in, [&](auto kernel) { kernel.backward(in, n_threads); });
 }
 
 struct WithoutGil {
@@ -56,8 +68,12 @@ PyObject* use_openmp(PyObject*, PyObject* address) {
 }
 
 PyMethodDef methods[] = {
-    {"mix_forward", call<MixForward, mix_forward>, METH_VARARGS, nullptr},
-    {"mix_backward", call<MixBackward, mix_backward>, METH_VARARGS, nullptr},
+    {"tiled_forward", call<MixForward, tiled_forward>, METH_VARARGS, nullptr},
+    {"tiled_backward", call<MixBackward, tiled_backward>, METH_VARARGS, nullptr},
+    {"few_rows_forward", call<MixForward, few_rows_forward>, METH_VARARGS, nullptr},
+    {"few_rows_backward", call<MixBackward, few_rows_backward>, METH_VARARGS, nullptr},
+    {"small_dim_forward", call<MixForward, small_dim_forward>, METH_VARARGS, nullptr},
+    {"small_dim_backward", call<MixBackward, small_dim_backward>, METH_VARARGS, nullptr},
     {"overlap_forward", call<OverlapForward, overlap_forward>, METH_VARARGS, nullptr},
     {"overlap_backward", call<OverlapBackward, overlap_backward>, METH_VARARGS, nullptr},
     {"multiply_add_loop", call<MultiplyAddLoop, multiply_add_loop>, METH_VARARGS, nullptr},

@@ -28,13 +28,12 @@ inline void overlap_forward(const OverlapForward& in, Index n_threads) {
     totals[task].resize((column + width) * kStrip);
     float *panel, *sums;
     take_scratch({{panel, kRun * kTile}, {sums, (column + width) * kTile}});
-    Lookahead ahead;
     for (Index chunk = n_chunks * slice / n_slices; chunk < n_chunks * (slice + 1) / n_slices; ++chunk) {
       for (Index row = chunk * kChunk; row < min((chunk + 1) * kChunk, in.n_rows); row += kRun) {
         const Rows rows{min(kRun, in.n_rows - row), row};
         load_straight({in.alpha + column, m, width}, rows, panel);
-        product<MinAdd>({in.alpha + row * m, 1, m, panel, column + width, rows.count, width}, ahead,
-                        from_zero, Accumulate{sums, row == chunk * kChunk});
+        product<MinAdd>({in.alpha + row * m, 1, m, panel, column + width, rows.count, width}, from_zero,
+                        Accumulate{sums, row == chunk * kChunk});
       }
       for (Index i = 0; i < column + width; ++i)
         for (Index j = 0; j < width; ++j) totals[task][i * kStrip + j] += sums[i * kTile + j];

@@ -99,19 +99,12 @@ inline float activation_floor(const MixInputs& in) {
 // Hands `finish` one chart's pre-activations, Wd codes + bd, for `n_columns` columns and a tile's rows.
 template <class Finish>
 INLINE void decode(const MixInputs& in, Index chart, Index column, Index n_columns, const float* codes,
-                   Index n_rows, Lookahead& ahead, const Finish& finish) {
+                   Index n_rows, const Finish& finish) {
   const Index at = chart * in.dim + column;
   const float* bias = in.dec_bias + at;
-  product(
-      {in.dec_weight + at * in.chart_dim, in.chart_dim, 1, codes, n_columns, in.chart_dim, n_rows}, ahead,
+  product<MultiplyAdd, 1, 2, 3, 4, 8, 16>(
+      {in.dec_weight + at * in.chart_dim, in.chart_dim, 1, codes, n_columns, in.chart_dim, n_rows},
       [bias](Index out) INLINE_LAMBDA { return splat(bias[out]); }, finish);
-}
-
-inline void expect_decoder(Lookahead& ahead, const MixInputs& in, Index chart, Index column) {
-  if (in.dim < kDecoderColumns) return;  // the charts' weights then form one run, which the hardware follows
-  const Index at = chart * in.dim + column, n_columns = min(kDecoderColumns, in.dim - column);
-  ahead.add(in.dec_weight + at * in.chart_dim, n_columns * in.chart_dim);
-  ahead.add(in.dec_bias + at, n_columns);
 }
 
 }  // namespace fastatlas

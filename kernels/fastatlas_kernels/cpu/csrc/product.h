@@ -12,33 +12,6 @@ namespace fastatlas {
 
 constexpr Index kTile = 64;  // the lanes of a panel: rows of x, or columns
 
-// Cache lines that a later product will read. Products fetch them a few at a time, behind their arithmetic:
-// the hardware does not foresee strided weights, and one burst of prefetches stalls as long as the misses.
-class Lookahead {
- public:
-  static constexpr Index kStepsBetween = 16;
-
-  INLINE void add(const float* from, Index count) {
-    std::size_t end = end_;
-    for (Index i = 0; i < count; i += kPiece) pieces_[end++ % kCapacity] = from + i;
-    end_ = end;
-  }
-  // Eight lines at most, which stays under a core's ten line-fill buffers.
-  INLINE void fetch_some() {
-    UNROLL for (int twice = 0; twice < 2; ++twice) {
-      if (next_ == end_) return;
-      const float* piece = pieces_[next_++ % kCapacity];
-      UNROLL for (int i = 0; i < kPiece; i += 16) __builtin_prefetch(piece + i, 0, 2);
-    }
-  }
-
- private:
-  static constexpr int kPiece = 64;  // floats
-  static constexpr std::size_t kCapacity = 1024;
-  std::size_t next_ = 0, end_ = 0;
-  const float* pieces_[kCapacity];
-};
-
 struct Operands {
   const float* scalars;
   Index out_stride, depth_stride;
@@ -64,24 +37,22 @@ INLINE void with_constant(Index n, const F& f) {
   f(std::integral_constant<int, kMost>{});
 }
 
-// One block of sums. It is a function of its own so that the compiler cannot hoist the constants of `finish`,
-// or a caller's, into registers that the inner loop needs.
-template <class Rule, int kOuts, int kVectors, class Start, class Finish>
-__attribute__((noinline)) void product_block(const Operands& in, Index out, Index lane, Lookahead& ahead,
-                                             const Start& start, const Finish& finish) {
-  Vec sums[kVectors][kOuts];
-  UNROLL for (int o = 0; o < kOuts; ++o) {
-    const Vec first = start(out + o);
-    UNROLL for (int v = 0; v < kVectors; ++v) sums[v][o] = first;
-  }
-  const Index out_stride = in.out_stride, depth_stride = in.depth_stride, panel_stride = in.panel_stride;
-  const float* scalars = in.scalars + out * out_stride;
-  const float* panel = in.panel + lane;
-  const float* const end = panel + in.depth * panel_stride;
-  do {
-    ahead.fetch_some();
-    const float* const stop = std::min(end, panel + Lookahead::kStepsBetween * panel_stride);
-    do {
+// Blocks of sums, for outputs `out` to `end_out`. This is a function of its own so that the compiler cannot
+// hoist the constants of `finish`, or a caller's, into registers that the inner loop needs.
+template <class Rule, int kOuts, int kVectors, int kDepth, class Start, class Finish>
+__attribute__((noinline)) void product_blocks(const Operands& in, Index out, Index end_out, Index lane,
+                                              const Start& start, const Finish& finish) {
+  const Index out_stride = kDepth ? kDepth : in.out_stride, depth_stride = kDepth ? 1 : in.depth_stride;
+  const Index panel_stride = kDepth ? kTile : in.panel_stride;
+  for (; out < end_out; out += kOuts) {
+    Vec sums[kVectors][kOuts];
+    UNROLL for (int o = 0; o < kOuts; ++o) {
+      const Vec first = start(out + o);
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[v][o] = first;
+    }
+    const float* scalars = in.scalars + out * out_stride;
+    const float* panel = in.panel + lane;
+    const auto step = [&]() INLINE_LAMBDA {
       Vec lanes[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) lanes[v] = load(panel + v * kLanes);
       UNROLL for (int o = 0; o < kOuts; ++o) {
@@ -90,28 +61,42 @@ __attribute__((noinline)) void product_block(const Operands& in, Index out, Inde
       }
       scalars += depth_stride;
       panel += panel_stride;
-    } while (panel != stop);
-  } while (panel != end);
-  const Finish* opaque = &finish;
-  asm volatile("" : "+r"(opaque));
-  const Finish local = *opaque;  // a copy, which its own stores cannot alias
-  UNROLL for (int v = 0; v < kVectors; ++v) local(out, lane + v * kLanes, sums[v]);
+    };
+    if constexpr (kDepth > 0) {
+      UNROLL for (int k = 0; k < kDepth; ++k) step();
+    } else {
+      const float* const end = panel + in.depth * panel_stride;
+      do step();
+      while (panel != end);
+    }
+    const Finish* opaque = &finish;
+    asm volatile("" : "+r"(opaque));
+    const Finish local = *opaque;  // a copy, which its own stores cannot alias
+    UNROLL for (int v = 0; v < kVectors; ++v) local(out, lane + v * kLanes, sums[v]);
+  }
 }
 
 // finish(out, lane, sums) gets an array: one vector, at `lane`, for each of a run of outputs from `out` on.
-// The depth is at least 1.
-template <class Rule = MultiplyAdd, class Start, class Finish>
-INLINE void product(const Operands& in, Lookahead& ahead, const Start& start, const Finish& finish) {
-  const Index whole = Rule::kWholeBlocks ? in.n_outs : in.n_outs - in.n_outs % Rule::kOuts;
+// The depth is at least 1. At each of kDepths the loop over it is unrolled, which needs contiguous scalars
+// [out][depth] and a panel_stride of kTile.
+template <class Rule = MultiplyAdd, int... kDepths, class Start, class Finish>
+INLINE void product(const Operands& in, const Start& start, const Finish& finish) {
+  constexpr int kOuts = Rule::kOuts;
+  const Index whole = Rule::kWholeBlocks ? in.n_outs : in.n_outs - in.n_outs % kOuts;
   for (Index lane = 0; lane < in.n_lanes; lane += kBlockVectors * kLanes)
     with_constant<kBlockVectors>(ceil_div(in.n_lanes - lane, kLanes), [&](auto vectors) INLINE_LAMBDA {
       constexpr int kVectors = decltype(vectors)::value;
-      for (Index out = 0; out < whole; out += Rule::kOuts)
-        product_block<Rule, Rule::kOuts, kVectors>(in, out, lane, ahead, start, finish);
+      auto blocks = product_blocks<Rule, kOuts, kVectors, 0, Start, Finish>;
+      if constexpr (kVectors == kBlockVectors)
+        ((blocks =
+              in.depth == kDepths ? product_blocks<Rule, kOuts, kVectors, kDepths, Start, Finish> : blocks),
+         ...);
+      blocks(in, 0, whole, lane, start, finish);
       if constexpr (!Rule::kWholeBlocks)
         if (whole < in.n_outs)
-          with_constant<Rule::kOuts - 1>(in.n_outs - whole, [&](auto outs) INLINE_LAMBDA {
-            product_block<Rule, decltype(outs)::value, kVectors>(in, whole, lane, ahead, start, finish);
+          with_constant<kOuts - 1>(in.n_outs - whole, [&](auto outs) INLINE_LAMBDA {
+            product_blocks<Rule, decltype(outs)::value, kVectors, 0>(in, whole, in.n_outs, lane, start,
+                                                                     finish);
           });
     });
 }

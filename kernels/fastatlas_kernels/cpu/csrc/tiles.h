@@ -22,10 +22,12 @@ struct Columns {
 using Source = Columns<const float>;
 using Target = Columns<float>;
 
+// The hardware follows a run of rows by itself, but cannot foresee listed ones.
 template <class Float>
-inline void expect(Lookahead& ahead, const Columns<Float> from, const Rows rows) {
-  if (from.count > 0)
-    for (Index r = 0; r < rows.count; ++r) ahead.add(from.row(rows[r]), from.count);
+INLINE void prefetch(const Columns<Float> from, const Rows rows) {
+  if (rows.listed)
+    for (Index r = 0; r < rows.count; ++r)
+      for (Index c = 0; c < from.count; c += 16) __builtin_prefetch(from.row(rows[r]) + c, 0, 2);
 }
 
 // panel[column][row] = from[row][column]. Lanes past the last row are zero to the end of their vector.

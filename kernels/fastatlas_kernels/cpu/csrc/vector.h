@@ -20,7 +20,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 64")
 
 namespace fastatlas {
 
@@ -78,10 +78,15 @@ INLINE Vec add_where_not_below(Vec sum, Vec a, Vec b, Vec value) {
 #else
 INLINE Vec load_first(const float* from, Index count) {
   if (count >= kLanes) return load(from);
+#if defined(__AVX2__)
+  return _mm256_maskload_ps(from, __m256i(Bits{0, 1, 2, 3, 4, 5, 6, 7} < int(count)));
+#else
   Vec value{};
   UNROLL for (int lane = 0; lane < kLanes - 1; ++lane) if (lane < count) value[lane] = from[lane];
   return value;
+#endif
 }
+// AVX2 has a masked store too, but AMD processors take some twenty cycles over it.
 INLINE void store_first(float* to, Vec value, Index count) {
   if (count >= kLanes) return store(to, value);
   UNROLL for (int lane = 0; lane < kLanes - 1; ++lane) if (lane < count) to[lane] = value[lane];
@@ -135,6 +140,17 @@ INLINE Vec sum_quads(const Vec (&parts)[4]) {
   b += d;
   exchange<1>(a, b, LaneSequence{});
   return a + b;
+}
+
+// Lane i of the result is the sum of the lanes of parts[i].
+template <int kRun = kLanes / 2>
+INLINE Vec sum_each(Vec (&parts)[kLanes]) {
+  UNROLL for (int i = 0; i < kRun; ++i) {
+    exchange<kRun>(parts[i], parts[i + kRun], LaneSequence{});
+    parts[i] += parts[i + kRun];
+  }
+  if constexpr (kRun > 1) return sum_each<kRun / 2>(parts);
+  return parts[0];
 }
 
 INLINE float sum_lanes(Vec value) {

@@ -1,7 +1,11 @@
 """What PyTorch is doing around the current call."""
 
+from collections.abc import Iterable
+
 import torch
 from torch.autograd import forward_ad
+
+_PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
 def recomputing() -> bool:
@@ -12,6 +16,19 @@ def recomputing() -> bool:
 def transforming() -> bool:
     """Whether a `torch.func` transform or forward-mode differentiation is on."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def intercepted(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether a compiler, tracer, profiler, mode, autocast or tensor subclass needs to see an operator."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+        or not _PLAIN.issuperset(map(type, tensors))
+    )
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
