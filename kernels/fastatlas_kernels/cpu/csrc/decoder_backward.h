@@ -64,7 +64,6 @@ class DecoderBackwardKernel {
   }
 
  private:
-  using Quad = float __attribute__((vector_size(16), aligned(4)));
   struct Sums {
     float *dec_weight, *dec_bias, *enc_bias;
   };

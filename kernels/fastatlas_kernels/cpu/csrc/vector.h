@@ -36,7 +36,10 @@ constexpr int kLanes = 4, kBlockVectors = 2;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
-using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+// Typedefs, since Clang ignores the alignment of a `using` alias.
+typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
+typedef float Quad __attribute__((vector_size(16), aligned(4)));
+static_assert(alignof(Unaligned) == 4 && alignof(Quad) == 4);
 using Bits = int __attribute__((vector_size(4 * kLanes)));
 using LaneSequence = std::make_integer_sequence<int, kLanes>;
 
