@@ -20,7 +20,8 @@ _ROWS_AT_FULL_RATE = 4  # for each chart in a batch
 _CHART_WEIGHT = 0.1
 _CHECKPOINTS = 5
 _EPOCHS = 12
-_STEP_RANGE = (150, 1000)
+_STEP_RANGE = (300, 1000)
+_LEAST_STEPS = 150  # however much they cost
 _TRAINING_FLOP = 1.9e12  # some twenty seconds of two CPU cores
 
 
@@ -28,8 +29,8 @@ def default_steps(n_rows: int, layer: AtlasAutoencoder) -> int:
     """A fixed number of epochs, cut short by a count of operations, never by a clock, so that fits repeat."""
     per_step = 14 * BATCH_ROWS * layer.dim * layer.chart_dim * (layer.top_k or layer.n_charts)
     per_step += 400 * sum(parameter.numel() for parameter in layer.parameters())  # Adam waits on memory
-    wanted = min(_EPOCHS * n_rows // BATCH_ROWS, int(_TRAINING_FLOP / per_step))
-    return min(max(wanted, _STEP_RANGE[0]), _STEP_RANGE[1])
+    wanted = min(max(_EPOCHS * n_rows // BATCH_ROWS, _STEP_RANGE[0]), _STEP_RANGE[1])
+    return max(min(wanted, int(_TRAINING_FLOP / per_step)), _LEAST_STEPS)
 
 
 class _Adam:
