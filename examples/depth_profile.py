@@ -18,12 +18,22 @@ import fastatlas
 from examples import dinov2_setup
 
 
+def quadrants(tokens: Tensor) -> Tensor:
+    """The mean patch token in each quarter of the image: [batch, tokens, width] to [batch, 4 * width].
+
+    This moves smoothly in every block. In the first few the class token jumps from one angle to the next by
+    as much as across the loop, and `fit` says that it is unsure.
+    """
+    half = dinov2_setup.GRID // 2
+    return tokens[:, 1:].unflatten(1, (2, half, 2, half)).mean((2, 4)).flatten(1)
+
+
 @torch.no_grad()
 def features_by_block() -> Tensor:
     """[blocks, angles, 4 * width], from one forward pass. `fastatlas.collect` would take one a block."""
     model = dinov2_setup.load_model()
     outputs = (model(batch, output_hidden_states=True) for batch in dinov2_setup.batches())
-    pooled = [torch.stack([dinov2_setup.quadrants(h) for h in out.hidden_states[1:]]) for out in outputs]
+    pooled = [torch.stack([quadrants(h) for h in out.hidden_states[1:]]) for out in outputs]
     return torch.cat(pooled, dim=1)
 
 

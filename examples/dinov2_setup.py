@@ -40,12 +40,3 @@ def batches() -> list[Tensor]:
     """The view at each of ANGLES, as the model takes it: tensors [batch, 3, side, side]."""
     pixels = torch.from_numpy(np.stack([np.asarray(view(angle)) for angle in ANGLES])) / 255
     return list(((pixels - _IMAGENET_MEAN) / _IMAGENET_STD).permute(0, 3, 1, 2).split(_BATCH))
-
-
-def quadrants(tokens: Tensor) -> Tensor:
-    """The mean patch token in each quarter of the image: [batch, tokens, width] to [batch, 4 * width].
-
-    As the photograph turns, this moves more smoothly than the class token, above all in the early blocks.
-    """
-    half = GRID // 2
-    return tokens[:, 1:].unflatten(1, (2, half, 2, half)).mean((2, 4)).flatten(1)

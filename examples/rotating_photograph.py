@@ -1,4 +1,4 @@
-"""A photograph that turns through a full circle traces one loop in DINOv2's features.
+"""A photograph that turns through a full circle traces one loop in DINOv2's class token.
 
     python -m examples.rotating_photograph [rotating_photograph.png]
 
@@ -19,6 +19,10 @@ from examples import dinov2_setup
 
 MODULE = "encoder.layer.5"  # the sixth block of twelve
 N_THUMBNAILS = 12
+
+
+def class_token(pixels: Tensor) -> Tensor:
+    return (torch.arange(1 + dinov2_setup.GRID**2) == 0).expand(len(pixels), -1)
 
 
 def draw(features: Tensor, result: fastatlas.FitResult) -> Figure:
@@ -53,9 +57,8 @@ def draw(features: Tensor, result: fastatlas.FitResult) -> Figure:
 
 
 def main(path: str = "rotating_photograph.png") -> None:
-    stream = fastatlas.collect(dinov2_setup.load_model(), MODULE, dinov2_setup.batches())
-    n_tokens = 1 + dinov2_setup.GRID**2  # the stream has a row for each token
-    features = torch.cat([dinov2_setup.quadrants(rows.unflatten(0, (-1, n_tokens))) for rows in stream])
+    stream = fastatlas.collect(dinov2_setup.load_model(), MODULE, dinov2_setup.batches(), mask=class_token)
+    features = torch.cat(list(stream))
     result = fastatlas.fit(features, chart_dim=1)
     print(f"Betti numbers {result.topology.betti}, reliable: {result.topology.reliable}")
     print(f"Unexplained variance {result.unexplained_variance:.4f}, with {result.layer.n_charts} charts")
