@@ -34,10 +34,18 @@ def _about(record: Record) -> str:
 
 
 def _ratio(result: Result) -> str:
-    if result.speedup is None:
+    return "" if result.speedup is None else f"{result.speedup:.1f}x"
+
+
+def _target(result: Result) -> str:
+    """A missed target comes with the ratio that the matmuls alone would give at the machine's peak."""
+    target = result.case.target
+    if target is None or result.speedup is None:
         return ""
-    missed = result.case.target is not None and result.speedup < result.case.target
-    return f"{result.speedup:.2f}x (under)" if missed else f"{result.speedup:.1f}x"
+    if result.speedup >= target:
+        return f"{target}x"
+    ceiling = f"; {result.speedup / result.peak_share:.1f}x at peak" if result.peak_share else ""
+    return f"{target}x, **missed** ({result.speedup:.2f}x{ceiling})"
 
 
 def _shape(result: Result) -> str:
@@ -66,7 +74,7 @@ def full_table(record: Record) -> str:
             f"{1e3 * result.seconds:.4g}",
             f"{1e3 * result.peer_seconds:.4g} ({result.peer})" if result.peer_seconds else "",
             _ratio(result),
-            f"{result.case.target}x" if result.case.target else "",
+            _target(result),
             f"{result.peak_share:.0%}" if result.peak_share else "",
             f"{result.peak_bytes / 1e6:.0f}",
             "" if result.peer_bytes is None else f"{result.peer_bytes / 1e6:.0f}",
