@@ -10,7 +10,17 @@
 namespace fastatlas {
 
 struct MinAdd : MultiplyAdd {
-  static INLINE Vec step(Vec sum, Vec scalar, Vec panel) { return sum + smaller(scalar, panel); }
+  static constexpr int kOuts = kLanes == 16 ? 8 : 6;  // a strip is two of the widest vectors
+  // On Zen 4 a 512-bit minimum and an addition compete for the same units, so every other output adds on
+  // the multipliers, by a 1 that the compiler cannot see. The bits are the same.
+  static INLINE Vec step(Vec sum, Vec scalar, Vec panel, [[maybe_unused]] int out) {
+#if defined(__AVX512F__)
+    Vec one = splat(1);
+    asm("" : "+v"(one));
+    if (out % 2) return sum + one * smaller(scalar, panel);
+#endif
+    return sum + smaller(scalar, panel);
+  }
 };
 
 // A task takes a strip of columns, down to the diagonal, over a slice of the rows. A run of rows is
@@ -18,6 +28,7 @@ struct MinAdd : MultiplyAdd {
 inline void overlap_forward(const OverlapForward& in, Index n_threads) {
   constexpr Index kRun = 32, kChunk = 512;
   constexpr Index kStrip = 32;  // narrower than a panel: less is computed twice, across the diagonal
+  constexpr Index kHalf = kStrip / 2;
   const Index m = in.n_charts, n_strips = ceil_div(m, kStrip), n_chunks = ceil_div(in.n_rows, kChunk);
   const Index n_slices = max(1, min(n_chunks, ceil_div(wanted_tasks(), n_strips)));
   std::vector<std::vector<double>> totals(n_strips * n_slices);  // each [row of W][kStrip]
@@ -32,11 +43,17 @@ inline void overlap_forward(const OverlapForward& in, Index n_threads) {
       for (Index row = chunk * kChunk; row < min((chunk + 1) * kChunk, in.n_rows); row += kRun) {
         const Rows rows{min(kRun, in.n_rows - row), row};
         load_straight({in.alpha + column, m, width}, rows, panel);
-        product<MinAdd>({in.alpha + row * m, 1, m, panel, column + width, rows.count, width}, from_zero,
-                        Accumulate{sums, row == chunk * kChunk});
+        const auto add = [&](Index out, Index end, Index lane) {
+          product<MinAdd>({in.alpha + row * m + out, 1, m, panel + lane, end - out, rows.count, width - lane},
+                          from_zero, Accumulate{sums + out * kTile + lane, row == chunk * kChunk});
+        };
+        add(0, column + min(width, kHalf), 0);
+        if (width > kHalf)
+          add(column + kHalf, column + width, kHalf);  // its first half is below the diagonal
       }
       for (Index i = 0; i < column + width; ++i)
-        for (Index j = 0; j < width; ++j) totals[task][i * kStrip + j] += sums[i * kTile + j];
+        for (Index j = max(0, i - column); j < width; ++j)
+          totals[task][i * kStrip + j] += sums[i * kTile + j];
     }
   });
   const auto entry = [&](Index i, Index j) {

@@ -24,7 +24,7 @@ struct MultiplyAdd {
   static constexpr int kOuts = 6;
   static constexpr bool kWholeBlocks = false;  // true: n_outs may be rounded up to a multiple of kOuts
   static INLINE Vec read(const float* scalar) { return splat(*scalar); }
-  static INLINE Vec step(Vec sum, Vec scalar, Vec panel) { return sum + scalar * panel; }
+  static INLINE Vec step(Vec sum, Vec scalar, Vec panel, int /*out*/) { return sum + scalar * panel; }
 };
 
 inline constexpr auto from_zero = [](Index) INLINE_LAMBDA { return Vec{}; };
@@ -57,7 +57,7 @@ __attribute__((noinline)) void product_blocks(const Operands& in, Index out, Ind
       UNROLL for (int v = 0; v < kVectors; ++v) lanes[v] = load(panel + v * kLanes);
       UNROLL for (int o = 0; o < kOuts; ++o) {
         const Vec scalar = Rule::read(scalars + o * out_stride);
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[v][o] = Rule::step(sums[v][o], scalar, lanes[v]);
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[v][o] = Rule::step(sums[v][o], scalar, lanes[v], o);
       }
       scalars += depth_stride;
       panel += panel_stride;
