@@ -22,7 +22,7 @@ def test_peers_agree_with_the_kernels(case):
 
 def recorded(ours, peer, memory=10**8):
     record = Record.begin("cpu", None)
-    record.set_peak(1e11)
+    record.add_peak(1e11)
     case = Case("wide", (2048, 768, 32, 16))
     for name, seconds in ((contenders.OURS, ours), ("looped", peer), ("batched", 2 * peer)):
         record.add(case, name, seconds, memory)
@@ -36,6 +36,16 @@ def test_compare_judges_ratios_and_not_times():
         "wide/forward: speedup fell from 5.00 to 2.50"
     ]
     assert "peak memory rose" in regressions(recorded(0.01, 0.05, 10**9), baseline, 0.3)[0]
+
+
+def test_the_quickest_turn_counts_and_only_a_hopeless_peer_loses_its_turns():
+    record, case = recorded(0.5, 0.05), Case("wide", (2048, 768, 32, 16))
+    record.add(case, "chunked", 0.3, 10**8)
+    assert [name for name in contenders.names(case) if record.is_outclassed(case, name)] == ["chunked"]
+    for seconds in (0.01, 0.02):
+        record.add(case, contenders.OURS, seconds, None)
+    result = record.results()[case.name]
+    assert (result.speedup, result.peak_bytes) == (5, 10**8)
 
 
 def test_a_run_with_nothing_to_compare_is_no_pass():

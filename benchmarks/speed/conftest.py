@@ -11,6 +11,9 @@ from benchmarks.speed.cases import cases
 from benchmarks.speed.record import Record
 from fastatlas.ops import backends
 
+# A shared processor slows down for seconds at a time, so the contenders of a case take turns.
+_CPU_TURNS = 4
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--device", default="cpu", help="cpu or cuda")
@@ -22,10 +25,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "case" in metafunc.fixturenames:
         chosen = cases(metafunc.config.option.device, metafunc.config.option.smoke)
-        pairs = [(case, name) for case in chosen for name in contenders.names(case)]
-        metafunc.parametrize(
-            ("case", "contender"), pairs, ids=[f"{case.name}/{name}" for case, name in pairs]
-        )
+        turns = range(_CPU_TURNS if metafunc.config.option.device == "cpu" else 1)
+        runs = [(case, name, turn) for case in chosen for turn in turns for name in contenders.names(case)]
+        ids = [f"{case.name}/{name}/{turn}" for case, name, turn in runs]
+        metafunc.parametrize(("case", "contender", "turn"), runs, ids=ids)
 
 
 @pytest.fixture(scope="session")

@@ -106,10 +106,7 @@ def _layer(case: Case, name: str, device: str) -> tuple[Call, list[Tensor]]:
 
 
 def _prepared(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    if not name.startswith("compiled"):
-        return function
-    torch.compiler.reset()  # or the compiler would reach its limit of recompilations, and run eagerly
-    return torch.compile(function, fullgraph=True, dynamic=False)
+    return torch.compile(function, fullgraph=True, dynamic=False) if name.startswith("compiled") else function
 
 
 def build(case: Case, name: str, device: str) -> Call:

@@ -46,16 +46,24 @@ class Record:
             partial.write_text(json.dumps(self.content, indent=1) + "\n", encoding="utf-8")
             partial.replace(path)
 
-    def set_peak(self, flops: float) -> None:
-        self.content["peak_flops"] = flops
+    def add_peak(self, flops: float) -> None:
+        self.content["peak_flops"] = max(flops, self.content["peak_flops"] or 0)
         self.write(self.path)
 
-    def add(self, case: Case, contender: str, seconds: float, peak_bytes: int) -> None:
+    def add(self, case: Case, contender: str, seconds: float, peak_bytes: int | None) -> None:
+        """Keep a contender's quickest turn. Its memory is measured on the first."""
         entry = self.content["cases"].setdefault(
             case.name, {"case": dataclasses.asdict(case), "seconds": {}, "bytes": {}}
         )
-        entry["seconds"][contender], entry["bytes"][contender] = seconds, peak_bytes
+        entry["seconds"][contender] = min(seconds, entry["seconds"].get(contender, seconds))
+        entry["bytes"].setdefault(contender, peak_bytes)
         self.write(self.path)
+
+    def is_outclassed(self, case: Case, contender: str) -> bool:
+        """Whether this is a peer so far behind another that noise cannot be the reason."""
+        times = self.content["cases"].get(case.name, {}).get("seconds", {})
+        peers = {name: seconds for name, seconds in times.items() if name != OURS}
+        return contender in peers and peers[contender] > 4 * min(peers.values())
 
     @property
     def baseline_path(self) -> Path:

@@ -44,7 +44,8 @@ def _target(result: Result) -> str:
         return ""
     if result.speedup >= target:
         return f"{target}x"
-    ceiling = f"; {result.speedup / result.peak_share:.1f}x at peak" if result.peak_share else ""
+    share = result.peak_share or 0  # at a small one, arithmetic is not what limits the call
+    ceiling = f"; {result.speedup / share:.1f}x at peak" if share > 0.25 else ""
     return f"{target}x, **missed** ({result.speedup:.2f}x{ceiling})"
 
 

@@ -1,5 +1,6 @@
 """One benchmark for each contender in each case. Nothing here asserts a time: `compare` judges the ratios."""
 
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,12 +15,19 @@ from benchmarks.speed.record import Record
 from fastatlas_kernels.cpu import extension
 
 
+@functools.lru_cache(maxsize=1)
+def built_calls(case: Case) -> dict[str, contenders.Call]:
+    """The calls of the case in hand, kept from one turn to the next."""
+    torch.compiler.reset()  # or the compiler would reach its limit of recompilations, and run eagerly
+    return {}
+
+
 def least_seconds(benchmark: Any, call: Callable[[], object], device: str) -> float:
-    """The quickest of enough calls to fill about a second (a tenth on a GPU), and of at least three."""
+    """The quickest of enough calls to fill a quarter of a second (a tenth on a GPU)."""
     start = time.perf_counter()
     call()
-    budget = 1.0 if device == "cpu" else 0.1
-    benchmark.pedantic(call, rounds=max(3, min(2000, round(budget / (time.perf_counter() - start)))))
+    budget = 0.25 if device == "cpu" else 0.1
+    benchmark.pedantic(call, rounds=max(1, min(2000, round(budget / (time.perf_counter() - start)))))
     return float(benchmark.stats.stats.min)
 
 
@@ -31,7 +39,8 @@ def threads(case: Case) -> Iterator[None]:
     torch.set_num_threads(before)
 
 
-def test_peak(benchmark: Any, device: str, record: Record) -> None:
+@pytest.mark.parametrize("turn", range(8))
+def test_peak(benchmark: Any, turn: int, device: str, record: Record) -> None:
     """On a CPU, multiply-adds in registers. On a GPU, a large bfloat16 matmul."""
     flop = torch.zeros((), dtype=torch.float64)
     if device == "cpu":
@@ -40,13 +49,17 @@ def test_peak(benchmark: Any, device: str, record: Record) -> None:
         square = torch.randn(8192, 8192, device=device, dtype=torch.bfloat16)
         flop += 2 * len(square) ** 3
         seconds = least_seconds(benchmark, lambda: (square @ square, torch.cuda.synchronize(device)), device)
-    record.set_peak(float(flop) / seconds)
+    record.add_peak(float(flop) / seconds)
 
 
 @pytest.mark.usefixtures("threads")
-def test_speed(benchmark: Any, case: Case, contender: str, device: str, record: Record) -> None:
+def test_speed(benchmark: Any, case: Case, contender: str, turn: int, device: str, record: Record) -> None:
     benchmark.group = case.name
-    call = contenders.build(case, contender, device)
-    assert all(result.isfinite().all() for result in call())
-    memory = benchmark.extra_info["peak_bytes"] = peak_bytes(call, device)
-    record.add(case, contender, least_seconds(benchmark, call, device), memory)
+    if turn and record.is_outclassed(case, contender):
+        pytest.skip("far slower than another peer")
+    calls, memory = built_calls(case), None
+    if contender not in calls:
+        calls[contender] = contenders.build(case, contender, device)
+        assert all(result.isfinite().all() for result in calls[contender]())
+        memory = benchmark.extra_info["peak_bytes"] = peak_bytes(calls[contender], device)
+    record.add(case, contender, least_seconds(benchmark, calls[contender], device), memory)
