@@ -7,6 +7,7 @@ import shutil
 import sys
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -26,9 +27,10 @@ def run_sanitizer(part: Part) -> None:
     elif sanitizer is None:
         part.record("compute-sanitizer", {"status": "skipped", "reason": "it is not on PATH"})
     else:
-        for tool in ("memcheck", "racecheck"):
+        halfway = replace(part, deadline=part.deadline - part.seconds_left / 2)
+        for tool, turn in (("memcheck", halfway), ("racecheck", part)):
             # Inside the caching allocator's blocks, an overrun would go unseen.
-            outcome = part.command(
+            outcome = turn.command(
                 [sanitizer, "--tool", tool, "--error-exitcode", "1", *program],
                 PYTORCH_NO_CUDA_MEMORY_CACHING="1",
             )

@@ -11,7 +11,9 @@ import subprocess
 import tempfile
 import time
 import traceback
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,15 +32,14 @@ def use_interpreter() -> None:
     mend()
 
 
-def _attempt(named: tuple[str, Callable[[], object]]) -> tuple[str, Outcome]:
-    name, task = named
+def _attempt(task: Callable[[], object]) -> Outcome:
     try:
         torch.cuda.empty_cache()
-        return name, {"status": "passed", "result": task()}
+        return {"status": "passed", "result": task()}
     except torch.OutOfMemoryError as error:
-        return name, {"status": "skipped", "reason": str(error)}
+        return {"status": "skipped", "reason": str(error)}
     except Exception:
-        return name, {"status": "failed", "reason": traceback.format_exc()[-3000:]}
+        return {"status": "failed", "reason": traceback.format_exc()[-3000:]}
 
 
 @dataclass(frozen=True)
@@ -68,22 +69,29 @@ class Part:
         """Return the results of the tasks that passed. Those that only compile pass `launches=False`."""
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch"])
-        workers = max(1, min(workers, len(tasks), (os.cpu_count() or 1) - 1))
-        results, waiting = {}, dict(tasks)
-        with context.Pool(workers, use_interpreter if self.rehearse and launches else None) as pool:
-            finished = pool.imap_unordered(_attempt, tasks.items())
-            while waiting:
-                try:
-                    name, outcome = finished.next(self.seconds_left)
-                except multiprocessing.TimeoutError:
-                    self.record(
-                        f"{len(waiting)} tasks", {"status": "unfinished", "reason": ", ".join(waiting)}
-                    )
-                    break
-                del waiting[name]
+        prepare = use_interpreter if self.rehearse and launches else None
+        results, waiting = {}, deque(tasks)
+        running: dict[Future[Outcome], tuple[str, ProcessPoolExecutor]] = {}
+        idle: list[ProcessPoolExecutor] = []
+        while (waiting or running) and self.seconds_left:
+            while waiting and len(running) < max(1, min(workers, (os.cpu_count() or 1) - 1)):
+                name = waiting.popleft()
+                worker = idle.pop() if idle else ProcessPoolExecutor(1, context, prepare)
+                running[worker.submit(_attempt, tasks[name])] = name, worker
+            for future in wait(running, self.seconds_left, FIRST_COMPLETED).done:
+                name, worker = running.pop(future)
+                death = future.exception()
+                outcome = {"status": "failed", "reason": repr(death)} if death else future.result()
                 self.record(name, outcome)
                 if outcome["status"] == "passed":
                     results[name] = outcome["result"]
+                    idle.append(worker)
+                else:  # after a fault, a process's CUDA context fails every later call
+                    worker.shutdown(wait=False)
+        for process in multiprocessing.active_children():
+            process.kill()
+        if left := [*(name for name, _ in running.values()), *waiting]:
+            self.record(f"{len(left)} tasks", {"status": "unfinished", "reason": ", ".join(left)})
         return results
 
     def command(self, arguments: Sequence[str], **environment: str) -> Outcome:

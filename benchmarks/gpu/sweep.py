@@ -5,6 +5,7 @@ then checks each one's values and times it. Running the sweep again moves each t
 """
 
 import json
+import math
 import shutil
 import time
 from collections.abc import Callable, Iterable
@@ -151,7 +152,7 @@ def _microseconds(run: Callable[[], object], device: str) -> float:
 
 
 def _measure(arch: str, job: Job, tiles: list[Tile], part: Part) -> list[list[float]]:
-    """Each tile's time on each case. Every tile must give the first one's values."""
+    """Each tile's time on each case. It is infinite if the tile does not give the first one's values."""
     times: list[list[float]] = [[] for _ in tiles]
     for case in job.cases:
         run = job.workload(sized(case, part.rehearse), part.device)
@@ -162,9 +163,8 @@ def _measure(arch: str, job: Job, tiles: list[Tile], part: Part) -> list[list[fl
                 expected = expected or values
                 # Tiles differ only in the order of their float32 sums, and in where they round.
                 limit = 2 * torch.finfo(getattr(torch, case.dtype)).eps + case.n_rows**0.5 * torch.finfo().eps
-                for value, truth in zip(values, expected, strict=True):
-                    assert relative_error(value, truth) <= limit, f"{tile} changes the values"
-                row.append(_microseconds(run, part.device))
+                same = all(relative_error(*pair) <= limit for pair in zip(values, expected, strict=True))
+                row.append(_microseconds(run, part.device) if same else math.inf)
     return times
 
 
@@ -195,6 +195,8 @@ def tune(arch: str, job: Job, tiles: list[Tile], part: Part) -> dict[str, object
     scores = [_MARGIN, *(_relative(row, times[0]) for row in times[1:])]
     best = scores.index(min(scores))
     write_entry(part.folder / "tiles.json", arch, job.key(job.kernel), tiles[best])
+    wrong = [tile for tile, row in zip(tiles, times, strict=True) if math.inf in row]
+    assert not wrong, f"these tiles change the values: {wrong}"
     return {"best": best, "tiles": [tile._asdict() for tile in tiles], "microseconds": times}
 
 

@@ -81,6 +81,8 @@ def compare(tolerance: float, **suite: Any) -> None:
 def keep(result: Path) -> None:
     """Make a run its hardware's baseline, and write every baseline into the docs."""
     record = Record.read(result)
+    if record.content["trial"]:
+        raise click.ClickException("a run with --only, --smoke or --slow-kernel cannot be a baseline")
     record.write(record.baseline_path)
     report.write_docs([Record.read(path) for path in sorted(BASELINES.glob("*.json"))])
 

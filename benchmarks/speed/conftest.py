@@ -38,7 +38,10 @@ def device(pytestconfig: pytest.Config) -> str:
 
 @pytest.fixture(scope="session")
 def record(pytestconfig: pytest.Config, device: str) -> Record:
-    return Record.begin(device, pytestconfig.option.record)
+    options = pytestconfig.option
+    record = Record.begin(device, options.record)
+    record.content["trial"] = bool(options.smoke or options.slow_kernel or options.keyword)
+    return record
 
 
 @pytest.fixture(autouse=True)

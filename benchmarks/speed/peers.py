@@ -6,6 +6,7 @@ index fills a whole zero tensor each time.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -130,6 +131,16 @@ def sorted_loop(
     return _scatter(x, rows, shares, torch.cat(outputs), torch.cat(errors) if with_error else None)
 
 
+def _grouped_mm(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    size = 512  # torch's CUDA kernel takes under 1,024 groups
+    if not rows.is_cuda or len(weight) < 2 * size:
+        return functional.grouped_mm(rows, weight.mT, offs=ends)
+    starts = [0, *ends[size - 1 : -1 : size].tolist()]
+    parts = rows.split([end - start for start, end in pairwise([*starts, len(rows)])])
+    blocks = zip(parts, weight.split(size), ends.split(size), starts, strict=True)
+    return torch.cat([functional.grouped_mm(a, b.mT, offs=offs - start) for a, b, offs, start in blocks])
+
+
 def grouped_matmul(
     x: Tensor, alpha: Tensor, charts: Tensor | None, weights: Sequence[Tensor], relu: bool, with_error: bool
 ) -> Mixed:
@@ -137,10 +148,8 @@ def grouped_matmul(
     enc_weight, enc_bias, dec_weight, dec_bias = weights
     by_chart, rows, shares, counts = _sort_by_chart(alpha, charts, len(enc_weight))
     ends, gathered = counts.cumsum(0).int(), x.index_select(0, rows)
-    codes = functional.grouped_mm(gathered, enc_weight.mT, offs=ends).add_(enc_bias.index_select(0, by_chart))
-    y = functional.grouped_mm(codes.relu_(), dec_weight.mT, offs=ends).add_(
-        dec_bias.index_select(0, by_chart)
-    )
+    codes = _grouped_mm(gathered, enc_weight, ends).add_(enc_bias.index_select(0, by_chart))
+    y = _grouped_mm(codes.relu_(), dec_weight, ends).add_(dec_bias.index_select(0, by_chart))
     y = _activate(y, relu)
     return _scatter(x, rows, shares, y, _squared_distance(y, gathered) if with_error else None)
 
