@@ -10,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 
 from fastatlas.cli.table import TextOptions, read_table
 
+_OTHER_FORMATS = (".npz", ".pt", ".pth", ".pkl", ".gz", ".zip", ".xls", ".xlsx", ".parquet", ".h5", ".mat")
+
 
 def _read_npy(path: Path) -> NDArray[Any]:
     try:
@@ -37,6 +39,10 @@ def _read_safetensors(path: Path, name: str | None) -> NDArray[Any]:
 def read_rows(path: Path, tensor: str | None, text: TextOptions) -> tuple[NDArray[Any], list[str]]:
     """The rows [N, D] in a file, and notes on how it was read. A .npy file is mapped, not loaded."""
     suffix = path.suffix.lower()
+    if suffix in _OTHER_FORMATS:
+        raise ValueError(
+            f"{suffix} files are not read. Save the rows as .npy, .safetensors or delimited text"
+        )
     if tensor is not None and suffix != ".safetensors":
         raise ValueError("--tensor applies only to .safetensors files")
     if suffix not in (".npy", ".safetensors"):

@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 # In order of preference, when several make equal sense of the first lines.
 DELIMITERS = {"tab": "\t", "semicolon": ";", "space": " ", "comma": ",", "pipe": "|"}
 _SAMPLE_LINES = 200
-_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's #N/A or #DIV/0!
+# But not a spreadsheet's #N/A or #DIV/0!, or a colour.
+_COMMENT = re.compile(r"\s*#(?!N/A|[A-Z/0]+[!?]|[0-9a-fA-F]{6}\b)")
+_MISSING = {"na", "n/a", "#n/a", "null"}
 # For each decimal mark, a number with or without thousands separators.
 _NUMBER = {
     mark: re.compile(
@@ -36,7 +38,7 @@ class TextOptions:
     delimiter: str | None = None
     decimal: str | None = None
     skip_lines: int = 0
-    encoding: str = "utf-8-sig"
+    encoding: str = "utf-8"
 
 
 def _number(cell: str, mark: str) -> float | None:
@@ -107,13 +109,32 @@ def _find_start(rows: Sequence[Row], width: int) -> int:
     start = next(
         position
         for position, (_, cells) in enumerate(rows)
-        if _is_number(cells[0]) or sum(map(_is_number, cells)) >= (1 if len(cells) == width else 2)
+        if _is_number(cells[0])
+        or sum(map(_is_number, cells)) >= (1 if len(cells) == width else 2)
+        or {cell.strip().lower() for cell in cells} <= _MISSING
     )
     # pandas names columns 0, 1, 2, ... In a table that holds only integers, that may as well be data.
     first = rows[start][1] if rows[start][1][0].strip() else rows[start][1][1:]
     later = (cell for _, cells in rows[start + 1 :] for cell in cells)
-    numbered = start == 0 and _counts_up(first) and any(re.search(r"\d[.,]\d", cell) for cell in later)
-    return start + numbered
+    numbered = _counts_up(first) and any(re.search(r"\d[.,]\d", cell) for cell in later)
+    above_index = first is not rows[start][1] and _counts_up([cells[0] for _, cells in rows[start + 1 :]])
+    return start + (start == 0 and (numbered or above_index))
+
+
+def _column_names(
+    header: Sequence[str], quoted: bool, rows: Sequence[Row], width: int, spaced: bool
+) -> list[str]:
+    """A name for each column, or an empty one where the header does not line up with the rows."""
+    names = [name.strip() for name in header]
+    if names and len(names) == width - 1:  # R names no column for its row labels
+        labels = [cells[0] for _, cells in rows]
+        if (
+            _counts_up(labels)
+            or not any(map(_is_number, labels))
+            or (quoted and all(map(str.isdigit, labels)))
+        ):
+            return ["", *names]
+    return names if len(names) == width or (len(names) > width and not spaced) else [""] * width
 
 
 def _chosen_columns(selection: str, names: Sequence[str]) -> list[int]:
@@ -142,15 +163,12 @@ def _default_columns(rows: Sequence[Row], names: Sequence[str], notes: list[str]
     while not names[columns[0]] and not any("".join(cells[: columns[0] + 1]).strip() for _, cells in rows):
         notes.append(f"Column {columns.pop(0) + 1} is empty and was left out.")
     values = [_number("".join(cells[columns[0] : columns[0] + 1]), ".") for _, cells in rows]
-    labels = all(value is None or value.is_integer() for value in values) and not any(
-        "," in "".join(cells[: columns[0] + 1]) for _, cells in rows
-    )
-    if labels and len(columns) > 1 and not names[columns[0]] and all(names[c] for c in columns[1:]):
+    if len(columns) > 1 and not names[columns[0]] and all(names[c] for c in columns[1:]):
         notes.append(f"Column {columns.pop(0) + 1} has no name, so it was taken for row labels and left out.")
-    elif len(rows) > 2 and all(a is not None and b == a + 1 for a, b in pairwise(values)):
+    elif len(rows) > 2 and all(a is not None and b is not None and b > a for a, b in pairwise(values)):
         notes.append(
-            f"The values in {_place(columns[0], names)} count the rows, and were kept. "
-            f"If they are not a coordinate, pass --columns {columns[0] + 2}-"
+            f"The values in {_place(columns[0], names)} rise from row to row, and were kept. "
+            f"If they are an index or a time, pass --columns {columns[0] + 2}-"
         )
     return columns
 
@@ -184,7 +202,7 @@ def read_table(path: Path, options: TextOptions) -> tuple[NDArray[np.float64], l
     """The numbers [N, D] in a text file, and notes on whatever was left out."""
     # A byte that doesn't decode can only spoil a name: in a number, it is reported as text.
     with path.open(encoding=options.encoding, errors="replace") as file:
-        numbered = islice(enumerate(file, 1), options.skip_lines, None)
+        numbered = islice(enumerate((line.lstrip("\ufeff") for line in file), 1), options.skip_lines, None)
         lines = ((number, line) for number, line in numbered if line.strip() and not _COMMENT.match(line))
         head = list(islice(lines, _SAMPLE_LINES))
         if not head:
@@ -202,12 +220,8 @@ def read_table(path: Path, options: TextOptions) -> tuple[NDArray[np.float64], l
         if start:
             notes.append(f"The data starts at line {sample[0][0]}; what is above was taken for a header.")
 
-        names = [name.strip() for name in header]
-        if len(names) == width - 1:  # R names no column for its row labels
-            names = ["", *names] if _counts_up([cells[0] for _, cells in sample]) else []
-        elif len(names) < width or (delimiter == " " and len(names) != width):
-            names = []
-        names = names or [""] * width
+        quoted = any('"' in line for number, line in head if number < sample[0][0])
+        names = _column_names(header, quoted, sample, width, spaced=delimiter == " ")
         if options.columns is None:
             columns = _default_columns(sample, names, notes)
         else:
@@ -230,4 +244,14 @@ def read_table(path: Path, options: TextOptions) -> tuple[NDArray[np.float64], l
             except (ValueError, IndexError):
                 plain = False
             numbers.extend(values if plain else _values(row, columns, names, mark))
-    return np.frombuffer(numbers).reshape(-1, len(columns)), notes
+    table = np.frombuffer(numbers).reshape(-1, len(columns))
+    if passed := line - sample[0][0] + 1 - len(table):
+        notes.append(
+            f"{passed:,} line(s) among the data hold no values, a comment or the header again. They are not "
+            "rows, and have no entry in the results."
+        )
+    whole = (table[:_SAMPLE_LINES] % 1 == 0).all(axis=1)
+    if not start and whole[0] and len(whole) > 10 and not whole[1:].any():
+        first = sample[0][0]
+        notes.append(f"Only line {first} is all integers. If it is a header, pass --skip-lines {first}")
+    return table, notes

@@ -32,6 +32,10 @@ FORMS = {
     "pandas": ",x,y\n7,0.5,-1234.25\n2,3,4.5\n4,-6,0.07",
     "pandas, unnamed columns": ",0,1\n0,0.5,-1234.25\n1,3,4.5\n2,-6,0.07",
     "pandas, unnamed and no index": "0,1\n" + PLAIN,
+    "pandas, a fractional index": ",x,y\n0.1,0.5,-1234.25\n0.2,3,4.5\n0.3,-6,0.07",
+    "pandas, numbers for names": ",400,410\n0,0.5,-1234.25\n1,3,4.5\n2,-6,0.07",
+    "R, filtered": '"x" "y"\n"5" 0.5 -1234.25\n"7" 3 4.5\n"12" -6 0.07',
+    "R, named rows": "x y\na 0.5 -1234.25\nb 3 4.5\nc -6 0.07",
     "R": '"x" "y"\n"1" 0.5 -1234.25\n"2" 3 4.5\n"3" -6 0.07',
 }
 
@@ -68,6 +72,21 @@ def test_a_named_counter_is_kept_with_a_note(tmp_path):
     assert rows.shape == (3, 2) and "--columns 2-" in notes[-1]
 
 
+def test_lines_that_are_passed_over_or_in_doubt_get_a_note(tmp_path):
+    assert "2 line(s) among the data" in read(tmp_path, PLAIN + ",\n# pause\n" + PLAIN)[1][-1]
+    assert "--skip-lines 1" in read(tmp_path, "400,410\n" + PLAIN * 4)[1][-1]
+    assert read(tmp_path, PLAIN * 4 + "\n")[1] == []
+
+
+def test_a_colour_is_no_comment(tmp_path):
+    assert read(tmp_path, "red,1,2\n#ff0000,3,4", columns="2-")[0].tolist() == [[1, 2], [3, 4]]
+
+
+def test_other_formats_are_named(tmp_path):
+    with pytest.raises(ValueError, match="npz files are not read"):
+        read_rows(tmp_path / "a.npz", None, TextOptions())
+
+
 @pytest.mark.parametrize("columns", ["x,y", "2-3", "2, y"])
 def test_chosen_columns(tmp_path, columns):
     text = "name,x,y,remark\na,0.5,-1234.25,odd\nb,3,4.5,\nc,-6,0.07,"
@@ -91,6 +110,7 @@ def test_options_settle_what_the_file_cannot(tmp_path):
         ("x,y\n" + PLAIN * 100 + "1,nan", r"line 302, column 2 \('y'\): expected a finite number"),
         ("1e999,1\n" + PLAIN, "line 1, column 1: expected a finite number"),
         ("n/a,1\n" + PLAIN, "line 1, column 1: .* text 'n/a'"),
+        ("x,y\nNA,NA\n" + PLAIN, "line 2, column 1 .* text 'NA'"),
         (PLAIN + "#N/A,1", "line 4, column 1: .* text '#N/A'"),
         (PLAIN + "1_0,1", "line 4, column 1: .* text '1_0'"),
         (PLAIN + ",1", "line 4, column 1: the value is missing"),
