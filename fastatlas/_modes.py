@@ -1,6 +1,7 @@
 """What PyTorch is doing around the current call."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch.autograd import forward_ad
@@ -34,3 +35,16 @@ def intercepted(tensors: Iterable[torch.Tensor | None]) -> bool:
 def is_sharded(tensor: torch.Tensor) -> bool:
     """Whether this is a DTensor, told without importing its package."""
     return hasattr(tensor, "to_local")
+
+
+@contextlib.contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Eval mode for the block; afterwards each submodule is back in its own mode."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

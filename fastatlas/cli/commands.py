@@ -48,7 +48,7 @@ def _device(_: click.Context, __: click.Parameter, name: str | None) -> torch.de
 def _fit_and_report(
     rows: NDArray[Any], notes: list[str], out: Path | None, overwrite: bool, as_json: bool, **options: Any
 ) -> None:
-    from fastatlas.cli import results  # loads GUDHI and scikit-learn, which --help and info can do without
+    from fastatlas.cli import results  # loads GUDHI, which --help and info can do without
 
     with _as_message():
         result = fastatlas.fit(rows, **options)

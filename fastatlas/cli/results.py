@@ -21,6 +21,7 @@ def summarise(result: FitResult, seed: int, notes: list[str]) -> dict[str, Any]:
         "warnings": list(topology.warnings),
         "notes": notes,
         "unexplained_variance": result.unexplained_variance,
+        "inlier_unexplained_variance": result.inlier_unexplained_variance,
         "backend": result.backend,
         "n_rows": result.n_rows,
         "n_outliers": result.n_outliers,
@@ -41,10 +42,13 @@ def summarise(result: FitResult, seed: int, notes: list[str]) -> dict[str, Any]:
 
 def as_text(summary: dict[str, Any]) -> str:
     routing = f", top {summary['top_k']} for each row" if summary["top_k"] else ""
+    unexplained = f"{summary['unexplained_variance']:.3g} of held-out rows"
+    if summary["inlier_unexplained_variance"] != summary["unexplained_variance"]:
+        unexplained += f", {summary['inlier_unexplained_variance']:.3g} without the outliers"
     lines = [
         ("Betti numbers", f"{tuple(summary['betti'])}: pieces, loops, voids"),
         ("Reliable", "yes, independent covers agree" if summary["reliable"] else "no"),
-        ("Unexplained variance", f"{summary['unexplained_variance']:.3g} of held-out rows"),
+        ("Unexplained variance", unexplained),
         (
             "Data",
             "{n_rows:,} rows of {dim:,} columns, {n_outliers:,} set aside as outliers".format(**summary),
@@ -70,10 +74,10 @@ def save(result: FitResult, rows: NDArray[Any], summary: dict[str, Any], out: Pa
     charts[result.outliers] = -1
     np.save(out / folder.ROW_CHARTS, charts)
     figures = (
-        plots.nerve(layer, rows, result.topology),
+        plots.nerve(layer, rows, result.topology, outliers=result.outliers),
         plots.barcode(result.topology),
         plots.overlap(layer.overlap.compute()),
-        plots.coordinates(layer, rows),
+        plots.coordinates(layer, rows, outliers=result.outliers),
         plots.history(result.history),
     )
     for name, figure in zip(folder.PICTURES, figures, strict=True):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastatlas._precision import without_autocast
+from fastatlas.fitting.copies import label_copies, without_copies
 from fastatlas.fitting.neighbours import Support, find_neighbours
 from fastatlas.fitting.source import Data, Sample, Source
 from fastatlas.layer.placement import Cover, row_blocks
@@ -18,6 +19,7 @@ _SAMPLE_ELEMENTS = 1 << 25  # 128 MB
 _ROWS_PER_CHART = 16  # kept whatever memory they take
 _MAX_HELD_OUT = 2048
 _REFERENCE_ROWS = 4096  # neighbours cost the square of this
+_COMPARED_ROWS = 1 << 15  # searched for copies
 _WITNESS_ROWS = 8192
 _EPOCHS_PER_SAMPLE = 2
 _MAX_OUTLIER_SHARE = 0.25
@@ -31,7 +33,8 @@ class Dataset:
         held_out: rows that no placement or training sees, outliers included; `validation` is its inliers.
         training: the sample's other inliers.
         witnesses: inliers of both kinds, enough to estimate W from.
-        neighbours: those of a few thousand training rows, in the frame; `inliers` flags them.
+        neighbours: those of a few thousand distinct training rows, in the frame; `inliers` flags them.
+        n_distinct: how many rows differ, among some tens of thousands.
     """
 
     def __init__(
@@ -42,7 +45,7 @@ class Dataset:
         device: torch.device | str | None,
         rng: np.random.Generator,
     ) -> None:
-        self._source = Source(data)
+        self._source = Source(data, int(rng.spawn(1)[0].integers(2**62)))
         self._sample_size = (_SAMPLE_ROWS, _SAMPLE_ELEMENTS, max(_ROWS_PER_CHART * min_charts, _WITNESS_ROWS))
         rows, positions = self._source.sample(*self._sample_size, rng)
         self.n_rows, self.dim = self._source.n_rows, self._source.dim
@@ -58,13 +61,16 @@ class Dataset:
 
         with without_autocast(self.device):
             self._centre, self._scale = _robust_frame(rows[n_held_out:][:_WITNESS_ROWS])
-            self.neighbours = find_neighbours(self.in_frame(rows[n_held_out:][:_REFERENCE_ROWS]))
+            labels = label_copies(self.in_frame(rows[:_COMPARED_ROWS]))
+            reference = n_held_out + without_copies(labels[n_held_out:], MIN_ROWS)[:_REFERENCE_ROWS]
+            self.neighbours = find_neighbours(self.in_frame(rows[reference]))
             self._support: Support | None = Support(self.neighbours, chart_dim)
             inside = self._is_inlier(rows)
         if inside.float().mean() < 1 - _MAX_OUTLIER_SHARE:  # then they are no outliers, but the data itself
             self._support, inside = None, torch.ones_like(inside)
         self.lacks_digits = self._scale < _FLOAT32_DIGITS_LEFT * float(self._centre.norm())
-        self.inliers = inside[n_held_out:][:_REFERENCE_ROWS]
+        self.n_distinct = int(labels.max()) + 1
+        self.inliers = inside[reference]
         self.held_out = rows[:n_held_out].clone()
         self.validation = self.held_out[inside[:n_held_out]] if inside[:n_held_out].any() else self.held_out
         self.training = rows[n_held_out:][inside[n_held_out:]]
@@ -75,7 +81,10 @@ class Dataset:
             )
         n_witnesses = self._sample_size[2]
         self.witnesses = rows[:n_witnesses][inside[:n_witnesses]]
-        self.held_out_variance = _variance(self.held_out, self.training.mean(0))
+
+    def variance(self, rows: Tensor) -> float:
+        """The error of the training rows' mean on `rows`."""
+        return _variance(rows, self.training.mean(0))
 
     def in_frame(self, rows: Tensor) -> Tensor:
         return (rows - self._centre).div_(self._scale)
@@ -121,7 +130,7 @@ def _robust_frame(rows: Tensor) -> tuple[Tensor, float]:
     """The mean and the rms radius, leaving out rows so far away that they would decide both."""
     distances = (rows - rows.median(0).values).double().norm(dim=1)
     if not distances.any():
-        raise ValueError("data must vary, got rows that are all the same")
+        raise ValueError("data must vary, got rows that are all the same in float32")
     near = rows[distances <= 4 * distances[distances > 0].quantile(0.75)]
     centre = near.mean(0)
     scale = _variance(near, centre) ** 0.5

@@ -1,7 +1,7 @@
 """`fit`: from data to a trained atlas and its Betti numbers."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from fastatlas.ops import backends
 from fastatlas.topology.reading import SMALLEST_TAU, Betti, Filtration, Topology, Window
 
 _NOTABLE_OUTLIER_SHARE = 0.02
+_DOMINANT_SHARE = 0.99
 
 
 def fit(
@@ -87,23 +88,22 @@ def fit(
             bar.set_description("Reading the topology")
             outliers: list[Tensor] = []
             tracker = _overlaps(layer, dataset.all_inliers(outliers))
-            error = mean_losses(layer, dataset.held_out)[0]
+            unexplained, unexplained_in_inliers = (
+                mean_losses(layer, rows)[0] / dataset.variance(rows)
+                for rows in (dataset.held_out, dataset.validation)
+            )
         assert layer.overlap is not None
         layer.overlap.load_state_dict(tracker.state_dict())
         topology = _read(tracker.compute(), window, SMALLEST_TAU)
 
     positions = torch.cat(outliers).numpy()
     doubts = survey.doubts_about(topology.betti, layer)
-    warnings = (*doubts, *topology.warnings)
-    if len(positions) > _NOTABLE_OUTLIER_SHARE * dataset.n_rows:
-        warnings += (
-            f"{len(positions):,} of {dataset.n_rows:,} rows were set aside as outliers. Look at them: a real "
-            "part of the data goes the same way if it has very few rows.",
-        )
+    warnings = (*doubts, *topology.warnings, *_warnings_about(dataset, len(positions)))
     return FitResult(
         layer=layer,
         topology=dataclasses.replace(topology, reliable=not doubts, warnings=warnings),
-        unexplained_variance=error / dataset.held_out_variance,
+        unexplained_variance=unexplained,
+        inlier_unexplained_variance=unexplained_in_inliers,
         history=history,
         kept_checkpoint=kept,
         n_rows=dataset.n_rows,
@@ -111,6 +111,21 @@ def fit(
         dead_share=1 - len(topology.charts) / layer.n_charts,
         backend=backends.choose(backend, dataset.held_out, layer.n_charts, chart_dim, dataset.dim),
     )
+
+
+def _warnings_about(dataset: Dataset, n_outliers: int) -> Iterator[str]:
+    if n_outliers > _NOTABLE_OUTLIER_SHARE * dataset.n_rows:
+        yield (
+            f"{n_outliers:,} of {dataset.n_rows:,} rows were set aside as outliers. Look at them: a real "
+            "part of the data goes the same way if it has very few rows."
+        )
+    variances = dataset.in_frame(dataset.witnesses).var(0)
+    share, column = (variances / variances.sum()).max(0)
+    if dataset.dim > 1 and share > _DOMINANT_SHARE:
+        yield (
+            f"Column {int(column)} (from 0) holds {float(share):.1%} of the variance, so the others barely "
+            "count. If it is an index or has other units, leave it out or rescale it."
+        )
 
 
 def _check_count(name: str, value: int) -> None:

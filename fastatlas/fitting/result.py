@@ -26,6 +26,7 @@ class FitResult:
         layer: the trained layer, in eval mode. Its tracker holds the W that `topology` was read from.
         topology: the Betti numbers, and whether independent covers agree on them.
         unexplained_variance: squared error over variance, on held-out rows, outliers included.
+        inlier_unexplained_variance: the same without the outliers, a few of which can decide the first.
         history: the losses and Betti numbers over training, from step 0.
         kept_checkpoint: which entry of `history` the layer is: the best one with the right topology.
         n_rows: how many rows the data has.
@@ -37,6 +38,7 @@ class FitResult:
     layer: AtlasAutoencoder = field(repr=False)
     topology: Topology
     unexplained_variance: float
+    inlier_unexplained_variance: float
     history: tuple[Checkpoint, ...] = field(repr=False)
     kept_checkpoint: int
     n_rows: int

@@ -1,6 +1,7 @@
 """The data to fit, as checked float32 batches and as random samples of bounded size."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +25,7 @@ class Sample(NamedTuple):
 class Source:
     """An array [..., D], or a re-iterable stream of them. `n_rows` and `dim` are known after one pass."""
 
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: Data, seed: int) -> None:
         if isinstance(data, Iterator):
             raise TypeError(
                 f"data must be re-iterable, got a {type(data).__name__}, which can be read only once; "
@@ -33,8 +34,9 @@ class Source:
         if isinstance(data, str | bytes | dict) or not isinstance(data, Iterable):
             raise TypeError(f"data must be an array, a tensor or a stream of them, got {type(data).__name__}")
         if hasattr(data, "__array__"):
-            data = [data if isinstance(data, Tensor) else np.asarray(data)]
+            data = [data if isinstance(data, Tensor) else np.asanyarray(data)]
         self._stream: Iterable[object] = data
+        self._seed = seed
         self.n_rows = 0
         self.dim = 0
         self.device = torch.device("cpu")
@@ -42,7 +44,7 @@ class Source:
     def __iter__(self) -> Iterator[Tensor]:
         """One pass, in float32 batches [n, D] that may share memory with the data."""
         seen = 0
-        for item in self._stream:
+        for item in self._items():
             for batch in self._pieces(item):
                 if not batch.abs().amax() <= _LARGEST:
                     row, column = (~(batch.abs() <= _LARGEST)).nonzero()[0].tolist()
@@ -58,13 +60,29 @@ class Source:
             )
         self.n_rows = seen
 
+    def _items(self) -> Iterator[object]:
+        """A DataLoader draws from torch's generator. With one of its own, every pass has the same order."""
+        state = torch.Generator().manual_seed(self._seed).get_state()
+        items = chain(self._stream)  # which starts the stream only when asked for an item
+        while True:
+            with torch.random.fork_rng(devices=[]):
+                torch.set_rng_state(state)
+                taken = list(islice(items, 1))
+                state = torch.get_rng_state()
+            if not taken:
+                return
+            yield taken[0]
+
     def _pieces(self, item: object) -> Iterator[Tensor]:
         if isinstance(item, tuple | list) and len(item) == 1:  # a DataLoader over a TensorDataset
             item = item[0]
         if not isinstance(item, Tensor | np.ndarray):
             raise TypeError(
-                f"data must be an array, a tensor or a stream of them, got a stream of {type(item).__name__}"
+                "data must be an array, a tensor or a stream of them, got a stream of "
+                f"{type(item).__name__}. Make nested lists an array, and leave a loader's labels out"
             )
+        if np.ma.is_masked(item):
+            raise ValueError("data must have no masked entries; numpy.ma.compress_rows drops their rows")
         if item.is_complex() if isinstance(item, Tensor) else item.dtype.kind not in "biuf":
             raise TypeError(f"data must hold real numbers, got dtype {item.dtype}")
         if item.ndim < 2 or item.shape[-1] == 0:

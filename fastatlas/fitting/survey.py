@@ -37,8 +37,10 @@ class Survey:
             self._doubts.append(
                 "The rows differ only in the last digits of float32. Subtract their mean first."
             )
-        if dataset.n_rows < (_TRUSTED_ROWS if chart_dim > 1 else _TRUSTED_ROWS / 4):
-            self._doubts.append(f"{dataset.n_rows} rows are too few to be sure of any shape. Use more.")
+        if dataset.n_distinct < (_TRUSTED_ROWS if chart_dim > 1 else _TRUSTED_ROWS / 4):
+            self._doubts.append(
+                f"{dataset.n_distinct} distinct rows are too few to be sure of any shape. Use more."
+            )
 
     def doubts_about(self, betti: Betti, layer: AtlasAutoencoder) -> list[str]:
         """Why `betti`, as read from `layer`, may be wrong."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._modes import is_sharded, transforming
+from fastatlas._modes import evaluating, is_sharded, transforming
 from fastatlas._precision import autocast_dtype, without_autocast
 from fastatlas.layer import checkpoint, origins, placement
 from fastatlas.layer.gates import BUILT_IN, DistanceGate, LinearGate, gate_logits, reset_affine
@@ -74,8 +74,8 @@ class AtlasAutoencoder(FullPrecisionBuffers):
         _checks.one_of("decoder_activation", decoder_activation, _checks.ACTIVATIONS)
         _checks.one_of("backend", backend, BACKENDS)
         check_momentum("overlap_momentum", overlap_momentum)
-        if dtype is not None and not dtype.is_floating_point:
-            raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be a floating-point dtype, got {dtype!r}")
         self.dim, self.n_charts, self.chart_dim = int(dim), int(n_charts), int(chart_dim)
         self.top_k = None if top_k is None else int(top_k)
         self._recording: Recording | None = None
@@ -123,6 +123,10 @@ class AtlasAutoencoder(FullPrecisionBuffers):
                 reset()
         if self.overlap is not None:
             self.overlap.reset()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that is made inside a `record_losses` block does not record."""
+        return {**super().__getstate__(), "_recording": None}  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         shown = ("dim", "n_charts", "chart_dim", "decoder_activation", "top_k", "backend")
@@ -257,7 +261,7 @@ class AtlasAutoencoder(FullPrecisionBuffers):
             raise ValueError("sample must vary, got rows that are all the same")
         if cover is not None:
             _checks.shape("cover.centres", cover.centres, (self.n_charts, self.dim), "[m, D]")
-        with without_autocast(sample.device):
+        with without_autocast(sample.device), evaluating(self.gate):
             centre = sample.mean(0)
             scale = (sample - centre).square().sum(-1).mean().sqrt()
             if not 0 < scale < torch.inf:

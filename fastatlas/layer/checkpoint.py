@@ -21,6 +21,7 @@ Layer = TypeVar("Layer", bound="AtlasAutoencoder")
 FORMAT_VERSION = 1
 CONFIG, TENSORS = "config.json", "model.safetensors"
 _HEADER = {"library_name": "fastatlas", "format_version": FORMAT_VERSION}
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 _ARGUMENTS = (
     "dim",
     "n_charts",
@@ -131,6 +132,8 @@ def _replace_files(staged: Path, folder: Path) -> None:
 
 def locate(folder_or_hub_id: str | os.PathLike[str], hub_options: Mapping[str, Any]) -> Path:
     """The folder itself, or a download of the Hub repository with that id."""
+    if unknown := sorted(hub_options.keys() - set(_HUB_OPTIONS)):
+        raise TypeError(f"from_pretrained takes the Hub options {list(_HUB_OPTIONS)}, got {unknown}")
     if Path(folder_or_hub_id).is_dir():
         return Path(folder_or_hub_id)
     problem = f"folder_or_hub_id must be a folder or a Hub repository, got {os.fspath(folder_or_hub_id)!r}"

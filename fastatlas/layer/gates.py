@@ -113,7 +113,7 @@ class _TopAffine(torch.autograd.Function):
             grad_rows = bags(charts, weight, mode="sum", per_sample_weights=grad)
         by_chart, order = charts.flatten().sort(stable=True)
         starts = torch.searchsorted(by_chart, torch.arange(weight.shape[0], device=charts.device))
-        members, shares = order // charts.shape[1], grad.flatten()[order]
+        members, shares = order // charts.shape[1], grad.reshape(-1)[order]
         grad_weight = bags(members, rows, starts, mode="sum", per_sample_weights=shares)
         grad_bias = bags(members, torch.ones_like(rows[:, :1]), starts, mode="sum", per_sample_weights=shares)
         return grad_rows, grad_weight, grad_bias[:, 0], None

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from fastatlas import _checks
 from fastatlas._modes import recomputing
@@ -18,6 +19,10 @@ class AtlasOutput(NamedTuple):
     entropy: Tensor  # [...], in nats
     mask: Tensor | None  # [...], bool
     charts: Tensor | None = None  # [..., k]: the charts that a routed layer's `alpha` weighs
+
+
+# A name under which `torch.export.save` can write it.
+pytree._register_namedtuple(AtlasOutput, serialized_type_name="fastatlas.AtlasOutput")
 
 
 class AtlasLoss(NamedTuple):
@@ -70,8 +75,8 @@ class Recording(NamedTuple):
     mask: Tensor | None
 
     def add(self, x: Tensor, output: AtlasOutput) -> None:
-        # The loss keeps x_hat for its backward pass, and the model may go on to change its own in place.
-        output = AtlasOutput(output.x_hat.clone(), *output[1:])
+        # The loss keeps x and x_hat for its backward pass, and the model may go on to change them in place.
+        x, output = x.clone(), AtlasOutput(output.x_hat.clone(), *output[1:])
         loss = atlas_loss(x, output, entropy_weight=self.entropy_weight, chart_weight=self.chart_weight)
         if not recomputing():
             self.losses.append(loss)

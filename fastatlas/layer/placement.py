@@ -18,6 +18,7 @@ _LLOYD_FLOP = 6e11  # caps the iterations at thousands of charts
 _STARVED = 0.1  # of an even share
 # Float32 rounds a squared distance by about 1e-7, which must stay well under one unit of the logits.
 _LEAST_TEMPERATURE = 1e-5
+_ISOLATED = 25  # times the usual squared distance from a row to its second centre
 _CHARTS_PER_ROW = 8
 _LEAST_WEIGHT = 0.01
 _MARGIN = 4  # standard deviations: more clips fewer codes, less leaves 16-bit types more digits
@@ -115,6 +116,8 @@ def _temperature(rows: Tensor, weights: Tensor, centres: Tensor) -> float:
     nearest = torch.cat(
         [block.topk(count, largest=False).values for block in squared_distances(rows, centres)]
     )
+    # A tight cluster far from the rest overlaps nothing at any temperature, and would blur all other cells.
+    weights = weights * (nearest[:, -1] <= _ISOLATED * nearest[:, -1].median().clamp(min=_LEAST_TEMPERATURE))
     first, second = (weights @ nearest / weights.sum())[[0, -1]].tolist()
     return max(float((second - first) / 6 + first / 12), _LEAST_TEMPERATURE)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastatlas import _checks
 from fastatlas._modes import recomputing
 from fastatlas.ops import backends
-from fastatlas.ops._overlap import overlap_sum, routed_overlap_sum
+from fastatlas.ops._overlap import add_routed_overlap, overlap_sum
 
 
 def _track(
@@ -27,9 +27,9 @@ def _track(
         return
     if charts is None:
         batch_total, batch_count = overlap_sum(alpha, mask, backend)
+        torch.add(batch_total, total, alpha=keep, out=total)
     else:
-        batch_total, batch_count = routed_overlap_sum(alpha, charts, len(total), mask)
-    torch.add(batch_total, total, alpha=keep, out=total)
+        batch_count = add_routed_overlap(total, keep, alpha, charts, mask)
     torch.add(batch_count, count, alpha=keep, out=count)
 
 

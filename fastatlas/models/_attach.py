@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._modes import recomputing
+from fastatlas._modes import evaluating, recomputing
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
 from fastatlas.models import _modules
 from fastatlas.models._masks import CallMasks, MaskFunction, MaskReader
@@ -86,13 +86,17 @@ def attach(
             others, and those that an `attention_mask` argument rules out, pass through untouched.
     """
     module = _modules.find(model, module_name)
+    if isinstance(module, nn.ModuleList | nn.ModuleDict):
+        inside = [f"{module_name}.{name}" for name, _ in module.named_children()]
+        raise ValueError(f"module_name must name a module that runs, got a container. It holds {inside[:5]}.")
     _checks.one_of("mode", mode, ("observe", "replace"))
     if not isinstance(layer, AtlasAutoencoder):
         raise TypeError(f"layer must be an AtlasAutoencoder, got {type(layer).__name__}")
     calls = _Calls(MaskReader(model, module_name, mask))
     tracker = None
     if mode == "observe":
-        tracker = OverlapTracker(layer.n_charts, backend=layer.backend, device=layer.shift.device)
+        with torch.inference_mode(False):  # the tracker outlives the block
+            tracker = OverlapTracker(layer.n_charts, backend=layer.backend, device=layer.shift.device)
 
     def hook(module: nn.Module, inputs: Any, output: Any) -> Any:
         activations, rebuild = _modules.split_output(output, module_name)
@@ -135,6 +139,6 @@ def _observe(
     layer: AtlasAutoencoder, tracker: OverlapTracker, activations: Tensor, counted: Tensor | None
 ) -> None:
     # In training mode, a custom gate could draw on the model's random numbers or change its own statistics.
-    with _modules.evaluating(layer.gate):
+    with evaluating(layer.gate):
         logits, charts = layer._logits(activations.to(layer.shift.device))
     tracker.update(logits.softmax(-1), None if counted is None else counted.to(logits.device), charts=charts)

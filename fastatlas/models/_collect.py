@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastatlas._modes import evaluating
 from fastatlas.models import _modules
 from fastatlas.models._masks import MaskFunction, MaskReader
 
@@ -67,7 +68,7 @@ class _Activations:
 
         with (
             _modules.hooked(self.module, keep),
-            _modules.evaluating(self.model),
+            evaluating(self.model),
             contextlib.suppress(_Collected),
         ):
             self.model(*args, **kwargs)

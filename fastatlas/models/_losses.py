@@ -68,7 +68,10 @@ def record_losses(
     root = _modules.find(model, "")
     layers = {name: module for name, module in root.named_modules() if isinstance(module, AtlasAutoencoder)}
     if not layers:
-        raise ValueError(f"model must hold an AtlasAutoencoder, got a {type(model).__name__} with none")
+        raise ValueError(
+            f"model must hold an AtlasAutoencoder, got a {type(model).__name__} with none. "
+            "For an attached layer, pass the layer itself."
+        )
     if any(layer._recording is not None for layer in layers.values()):
         raise RuntimeError("record_losses is already recording this model")
     record = LossRecord(layers)

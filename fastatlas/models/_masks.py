@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 MaskFunction = Callable[..., Tensor]
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 class CallMasks(NamedTuple):
@@ -34,6 +36,8 @@ class CallMasks(NamedTuple):
             attention = attention[:, attention.shape[1] - rows.numel() // attention.shape[0] :]
         attended = _per_row(attention, rows)
         if attended is not None:
+            if attention.is_floating_point() and not torch.compiler.is_compiling() and (attention < 0).any():
+                raise ValueError("attention_mask must be 1 for the tokens that count, got an additive mask")
             return attended.to(device) if tokens is None else attended.to(device) & tokens
         pooled = rows == attention.shape[:1]
         if tokens is None and not pooled:
@@ -58,6 +62,8 @@ class MaskReader:
         if mask is not None and not callable(mask):
             raise TypeError(f"mask must be a function of the model's inputs, got {type(mask).__name__}")
         self.mask = mask
+        while isinstance(model, _WRAPPERS) or hasattr(model, "_orig_mod"):  # they take *args
+            model = model.get_submodule("module" if isinstance(model, _WRAPPERS) else "_orig_mod")
         self.parameters = list(inspect.signature(model.forward).parameters)
         # In an encoder-decoder model, attention_mask is about the encoder's tokens.
         encoder_decoder = "decoder_attention_mask" in self.parameters

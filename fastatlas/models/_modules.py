@@ -44,19 +44,6 @@ def split_output(output: Any, module_name: str) -> tuple[Tensor, Callable[[Tenso
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode for the block; afterwards each submodule is back in its own mode."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
-@contextlib.contextmanager
 def hooked(module: nn.Module, hook: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
     """A forward hook for the block, which also takes effect in a model that has already been compiled."""
     # torch.compile doesn't notice a new hook, but does notice an instance that has its own `forward`.

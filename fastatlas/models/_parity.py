@@ -12,9 +12,6 @@ from fastatlas._precision import without_autocast
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.ops import backends as _backends
 
-# Elements of [rows, m, D] that the reference holds at once.
-_REFERENCE_CHUNK = 1 << 24
-
 
 @dataclass(frozen=True)
 class ParityReport:
@@ -41,7 +38,7 @@ class ParityReport:
 
 def _twin(layer: AtlasAutoencoder, backend: str) -> AtlasAutoencoder:
     """A copy in eval mode that shares nothing with `layer`, and has no tracker."""
-    twin = copy.deepcopy(layer, {id(layer.overlap): None, id(layer._recording): None})
+    twin = copy.deepcopy(layer, {id(layer.overlap): None})
     twin.backend = backend
     return twin.eval().requires_grad_()
 
@@ -70,6 +67,7 @@ def _results(
     return dict(zip(names, [*map(torch.cat, zip(*pieces, strict=True)), *totals], strict=True))
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 def check_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None) -> ParityReport:
     """Run copies of `layer` on x [..., D] with every backend that can, and compare them with float64.
@@ -81,15 +79,15 @@ def check_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None)
         raise TypeError(f"layer must be an AtlasAutoencoder, got {type(layer).__name__}")
     layer._check_input("x", x, layer.dim)
     _checks.row_mask(mask, "x", x)
-    x = x.detach().reshape(-1, layer.dim)
-    mask = torch.ones_like(x[:, 0], dtype=torch.bool) if mask is None else mask.bool().flatten()
+    x = x.detach().clone().reshape(-1, layer.dim)
+    mask = torch.ones_like(x[:, 0], dtype=torch.bool) if mask is None else mask.flatten() != 0
     # Values that every dtype holds exactly. Dividing by the scale gives both outputs a like share.
     generator = torch.Generator().manual_seed(0)
     grad_x_hat, grad_error = (
         torch.randn(shape, generator=generator).bfloat16().to(x.device) for shape in (x.shape, x.shape[:1])
     )
     upstream = grad_x_hat, grad_error.float() / layer.scale.float()
-    chunk = max(1, _REFERENCE_CHUNK // (layer.n_charts * layer.dim))
+    chunk = max(1, _backends.REFERENCE_CHUNK // (layer.n_charts * layer.dim))
     exact = _results(_twin(layer, "reference").double(), x.double(), mask, upstream, chunk)
 
     errors, skipped = {}, {}
@@ -97,7 +95,7 @@ def check_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None)
         try:
             _backends.choose(backend, x, layer.n_charts, layer.chart_dim, layer.dim)
         except RuntimeError as obstacle:
-            skipped[backend] = str(obstacle)
+            skipped[backend] = str(obstacle).removesuffix(_backends.ADVICE)
             continue
         rows_at_once = chunk if backend == "reference" else max(1, len(x))
         found = _results(_twin(layer, backend), x, mask, upstream, rows_at_once)

@@ -41,12 +41,11 @@ def mix(
     if foldable and (chosen != "cpu" or _matmuls_beat_cpu_kernels(x, weights.enc_bias.shape[1])):
         return _two_matmuls(x, alpha, weights), None
     if chosen == "reference":
-        routing = (alpha,) if charts is None else (alpha, charts)
+        if charts is not None:
+            alpha = reference._spread(alpha, charts, len(weights.enc_weight))
         if with_error:
-            both = reference.atlas_mix_with_error if charts is None else reference.routed_mix_with_error
-            return both(x, *routing, *weights, decoder_activation=activation)
-        plain = reference.atlas_mix if charts is None else reference.routed_mix
-        return plain(x, *routing, *weights, decoder_activation=activation), None
+            return reference.atlas_mix_with_error(x, alpha, *weights, decoder_activation=activation)
+        return reference.atlas_mix(x, alpha, *weights, decoder_activation=activation), None
 
     charts = None if charts is None else as_rows(charts).long()
     tensors = as_rows(x), as_rows(alpha).float(), charts, *weights

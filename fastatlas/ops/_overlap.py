@@ -8,9 +8,6 @@ from fastatlas._precision import at_least_float32
 from fastatlas.ops import _library, backends
 from fastatlas.ops._mix import as_rows
 
-# Elements of [rows, m, m] that the reference holds at once when it stands in for the kernels.
-_REFERENCE_CHUNK = 1 << 24
-
 
 def _counted(alpha: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
     """The rows [N, width] with the masked ones zeroed, and how many count."""
@@ -30,23 +27,29 @@ def overlap_sum(alpha: Tensor, mask: Tensor | None, backend: str) -> tuple[Tenso
     if chosen != "reference":
         return _library.overlap_sum(rows, chosen), count
     # A compiler fuses the minimum into the sum, and would have to specialise on the number of chunks.
-    chunks = [rows] if torch.compiler.is_compiling() else rows.split(max(1, _REFERENCE_CHUNK // n_charts**2))
+    size = max(1, backends.REFERENCE_CHUNK // n_charts**2)
+    chunks = [rows] if torch.compiler.is_compiling() else rows.split(size)
     total = rows.new_zeros((n_charts, n_charts), dtype=torch.float64)
     return sum((reference.overlap(chunk).double() * chunk.shape[0] for chunk in chunks), total), count
 
 
-def routed_overlap_sum(
-    alpha: Tensor, charts: Tensor, n_charts: int, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """`overlap_sum` of weights alpha [..., k] on a row's k distinct charts, in O(N k^2)."""
-    _checks.weighted_rows(alpha, mask)
-    _checks.chart_indices(charts, alpha)
+def add_routed_overlap(
+    total: Tensor, keep: float, alpha: Tensor, charts: Tensor, mask: Tensor | None
+) -> Tensor:
+    """Scale `total` [m, m] by `keep`, and add the `overlap_sum` of alpha [..., k] in O(N k^2).
+
+    A row's k `charts` are distinct. Returns the number of rows that count.
+    """
     rows, count = _counted(alpha, mask)
-    charts = as_rows(charts)
+    charts = as_rows(charts) if mask is None else torch.where(mask.bool().reshape(-1, 1), as_rows(charts), 0)
+    if charts.is_cpu and (stray := charts[(charts < 0) | (charts >= len(total))]).numel():
+        raise IndexError(f"charts must be in [0, {len(total)}), got {int(stray[0])}")
+    if keep != 1:
+        total.mul_(keep)
     shared = torch.minimum(rows[:, :, None], rows[:, None, :]).double()  # [N, k, k]
-    total = shared.new_zeros((n_charts, n_charts))
     # Unlike index_add, an accumulating index_put adds in a fixed order on a GPU too.
-    return total.index_put_((charts[:, :, None], charts[:, None, :]), shared, accumulate=True), count
+    total.index_put_((charts[:, :, None], charts[:, None, :]), shared, accumulate=True)
+    return count
 
 
 def overlap(alpha: Tensor, *, mask: Tensor | None = None, backend: str = "auto") -> Tensor:

@@ -16,6 +16,8 @@ from fastatlas._modes import transforming
 from fastatlas_kernels import cpu, interface
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
+ADVICE = ' Use backend="reference".'
+REFERENCE_CHUNK = 1 << 24  # elements of [rows, m, ...] at a time, where the reference is run in pieces
 _KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -77,7 +79,7 @@ def choose(backend: str, rows: Tensor, n_charts: int, chart_dim: int = 1, dim: i
     if obstacle is None:
         return fused
     if backend != "auto":
-        raise RuntimeError(f'backend="{backend}" cannot run this call: {obstacle}. Use backend="reference".')
+        raise RuntimeError(f'backend="{backend}" cannot run this call: {obstacle}.{ADVICE}')
     if not unfit and not torch.compiler.is_compiling() and fused not in _warned:
         _warned.add(fused)
         warnings.warn(f"fastatlas is using its slow reference backend: {obstacle}.", stacklevel=4)

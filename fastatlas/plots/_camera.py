@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from scipy.spatial import KDTree
-from sklearn.utils.extmath import randomized_svd
 
-Floats = NDArray[np.float64]
+from fastatlas.topology.persistence import Floats, Integers
 
 _FLAT = 0.15  # a cloud is flat when its third axis is under this share of its second
 _ROUND = 0.85  # and round when its second is over this share of its first
@@ -28,14 +27,17 @@ def _area(polygon: Floats) -> float:
     return float(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2)
 
 
-def view(points: Floats, loops: Sequence[NDArray[np.int64]], elevation: float) -> Floats:
+def view(points: Floats, loops: Sequence[Integers], elevation: float) -> Floats:
     """The points [N, D] as [N, 3]: across, up and toward a viewer above the two leading principal axes.
 
     A flat cloud is seen face on. A round one is turned so that none of `loops` is seen edge on.
     """
     points = points - points.mean(0)
     if points.shape[1] > 2:
-        points = points @ randomized_svd(points, 3, random_state=0)[2].T
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            axes = torch.svd_lowrank(torch.from_numpy(points), min(12, *points.shape), niter=5)[2]
+        points = points @ axes[:, :3].numpy()
     points = np.pad(points, ((0, 0), (0, 3 - points.shape[1])))
     first, second, third = points.std(0)
     if third <= _FLAT * second:

@@ -1,7 +1,6 @@
 """Pictures of the rows themselves."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,34 +10,21 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from fastatlas._modes import evaluating
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.plots import _camera, _style
+from fastatlas.topology.persistence import Floats, Integers
 from fastatlas.topology.reading import Topology
 
-Floats = NDArray[np.float64]
-Integers = NDArray[np.int64]
 Rows = Tensor | NDArray[Any]
 
 _MAX_ROWS = 30_000  # more would only paint over these
 _MAX_VALUES = 10_000_000  # rows times columns, to bound the memory
 _BATCH = 2048
 _MAX_PANELS = 32
-
-
-@contextmanager
-def _evaluating(layer: AtlasAutoencoder) -> Iterator[None]:
-    """Eval mode, so that drawing feeds no tracker."""
-    modes = [(module, module.training) for module in layer.modules()]
-    layer.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _batches(layer: AtlasAutoencoder, rows: Rows) -> Iterator[Tensor]:
@@ -52,7 +38,7 @@ def _batches(layer: AtlasAutoencoder, rows: Rows) -> Iterator[Tensor]:
 def main_charts(layer: AtlasAutoencoder, rows: Rows) -> Integers:
     """The chart with the largest weight for each of the rows [N, D]."""
     found = []
-    with _evaluating(layer):
+    with torch.no_grad(), evaluating(layer):
         for batch in _batches(layer, rows):
             output = layer(batch, return_details=True)
             largest = output.alpha.argmax(-1, keepdim=True)
@@ -60,14 +46,15 @@ def main_charts(layer: AtlasAutoencoder, rows: Rows) -> Integers:
     return torch.cat(found)[:, 0].cpu().numpy()
 
 
-def _sample(layer: AtlasAutoencoder, data: Rows) -> Floats:
+def _sample(layer: AtlasAutoencoder, data: Rows, outliers: ArrayLike) -> Floats:
     if not isinstance(data, Tensor | np.ndarray):
         raise TypeError(f"data must be a tensor or an array, got {type(data).__name__}")
     if data.ndim < 2 or data.shape[-1] != layer.dim or 0 in data.shape:
         raise ValueError(f"data must have a non-empty shape [..., {layer.dim}], got {list(data.shape)}")
     flat = data.reshape(-1, layer.dim)
-    n_rows = min(len(flat), _MAX_ROWS, _MAX_VALUES // layer.dim)
-    chosen = np.sort(np.random.default_rng(0).choice(len(flat), n_rows, replace=False))
+    inliers = np.delete(np.arange(len(flat)), np.asarray(outliers, dtype=np.int64))
+    n_rows = min(len(inliers), _MAX_ROWS, _MAX_VALUES // layer.dim)
+    chosen = np.sort(np.random.default_rng(0).choice(inliers, n_rows, replace=False))
     picked = flat[chosen]
     rows = picked.detach().cpu().double().numpy() if isinstance(picked, Tensor) else picked.astype(np.float64)
     if (bad := ~np.isfinite(rows).all(1)).any():
@@ -115,13 +102,21 @@ def _draw_loops(axes: Axes, loops: Sequence[Sequence[int]], places: Floats, visi
     return handles
 
 
-def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation: float = 44.0) -> Figure:
+def nerve(
+    layer: AtlasAutoencoder,
+    data: Rows,
+    topology: Topology,
+    *,
+    outliers: ArrayLike = (),
+    elevation: float = 44.0,
+) -> Figure:
     """The rows of `data` [..., D], coloured by chart, under the nerve and its six shortest loops.
 
     Rows wider than three are projected on three principal axes, where a loop may seem to cross itself.
     The view is from `elevation` degrees above the plane of the first two, and what is hidden fades.
+    The rows at the positions `outliers`, as in `FitResult`, are left out.
     """
-    rows = _sample(layer, data)
+    rows = _sample(layer, data, outliers)
     if topology.charts.max(initial=0) >= layer.n_charts:
         raise ValueError(f"topology must be that of this layer's {layer.n_charts} charts, and it has more")
     charts = main_charts(layer, rows)
@@ -175,12 +170,15 @@ def nerve(layer: AtlasAutoencoder, data: Rows, topology: Topology, *, elevation:
     return figure
 
 
-def coordinates(layer: AtlasAutoencoder, data: Rows, *, charts: Sequence[int] | None = None) -> Figure:
+def coordinates(
+    layer: AtlasAutoencoder, data: Rows, *, outliers: ArrayLike = (), charts: Sequence[int] | None = None
+) -> Figure:
     """Each chart's rows in its first two coordinates, coloured by how far that chart alone misses them.
 
     A chart with one coordinate has that error on its vertical axis. `charts` defaults to the 32 fullest.
+    The rows at the positions `outliers` are left out.
     """
-    rows = _sample(layer, data)
+    rows = _sample(layer, data, outliers)
     owners = main_charts(layer, rows)
     if charts is None:
         counts = np.bincount(owners)
@@ -188,7 +186,7 @@ def coordinates(layer: AtlasAutoencoder, data: Rows, *, charts: Sequence[int] | 
     if len(charts) == 0 or not all(0 <= chart < layer.n_charts for chart in charts):
         raise ValueError(f"charts must list numbers between 0 and {layer.n_charts - 1}, got {list(charts)}")
     codes, errors = np.zeros((len(rows), layer.chart_dim)), np.zeros(len(rows))
-    with _evaluating(layer):
+    with torch.no_grad(), evaluating(layer):
         for chart in map(int, charts):
             for start, batch in enumerate(_batches(layer, rows[owners == chart])):
                 members = np.flatnonzero(owners == chart)[start * _BATCH : (start + 1) * _BATCH]

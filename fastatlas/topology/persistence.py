@@ -14,7 +14,7 @@ Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
 # Z/p gives the real Betti numbers unless the homology has p-torsion. Z/2 is wrong on a Klein bottle.
-_FIELD = 251
+FIELD = 251
 # Each limit stands for a few seconds. Collapsing edges costs about the sum of the squared degrees.
 _MAX_SQUARED_DEGREES = 20_000_000
 _MAX_TETRAHEDRA = 150_000
@@ -66,7 +66,7 @@ def flag_persistence(weights: Floats, floor: float) -> Persistence:
     tree.insert_batch(np.arange(n)[None], np.full(n, -1.0))
     tree.insert_edges_from_coo_matrix(graph)
     tree.expansion(3)  # without tetrahedra, any four charts that all overlap would enclose a void
-    tree.compute_persistence(homology_coeff_field=_FIELD, persistence_dim_max=tree.dimension() < 3)
+    tree.compute_persistence(homology_coeff_field=FIELD, persistence_dim_max=tree.dimension() < 3)
     b0, b1, b2 = (_longest_first(tree.persistence_intervals_in_dimension(k)) for k in range(3))
     return Persistence((b0, b1, b2), max(floor, first_cut, second_cut, third_cut), cone)
 

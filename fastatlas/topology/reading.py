@@ -65,7 +65,8 @@ def read_topology(W: Tensor | ArrayLike, *, window: Window = DEFAULT_WINDOW) -> 
     """Read (b0, b1, b2) from the overlaps W [m, m], as the commonest answer for thresholds in `window`."""
     if np.shape(window) != (2,) or not 0 < window[0] <= window[1] < 1:
         raise ValueError(f"window must be (low, high) with 0 < low <= high < 1, got {window!r}")
-    return Filtration(W, floor=min(window[0], SMALLEST_TAU)).read(window)
+    low, high = map(float, window)
+    return Filtration(W, floor=min(low, SMALLEST_TAU)).read((low, high))
 
 
 def thresholds(window: Window, count: int) -> Floats:

@@ -18,13 +18,12 @@ from torch import Tensor
 
 from fastatlas import _checks
 from fastatlas.topology.matrix import as_overlap_matrix, as_threshold
+from fastatlas.topology.persistence import FIELD
 
 # Overlaps this many temperatures below tau are left out. Each would move the result by under 1e-13.
 _REACH = 30
 # All pairs of 256 charts. Their 2.8 million triangles take seconds.
 MAX_EDGES = 32_768
-# Z/251 gives the real Betti numbers unless the homology has 251-torsion.
-_FIELD = 251
 
 
 def _changes(ranks: coo_matrix, n_ranks: int) -> NDArray[np.float64]:
@@ -34,7 +33,7 @@ def _changes(ranks: coo_matrix, n_ranks: int) -> NDArray[np.float64]:
     tree.insert_edges_from_coo_matrix(reduce_graph(ranks))
     tree.expansion(2)
     changes = np.zeros((2, 1 + n_ranks))
-    for k, (birth, death) in tree.persistence(_FIELD, persistence_dim_max=tree.dimension() < 2):
+    for k, (birth, death) in tree.persistence(FIELD, persistence_dim_max=tree.dimension() < 2):
         changes[k, int(birth)] += 1
         if death < math.inf:
             changes[k, int(death)] -= 1

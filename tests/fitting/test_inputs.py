@@ -88,7 +88,7 @@ def test_a_sorted_stream_larger_than_the_sample(monkeypatch):
 def test_a_sample_ignores_batching_and_knows_its_positions(n_rows, batch_rows, size):
     rows = torch.arange(n_rows)[:, None]
     whole, split = (
-        Source(data).sample(size, 10**6, 1, np.random.default_rng(0))
+        Source(data, 0).sample(size, 10**6, 1, np.random.default_rng(0))
         for data in (rows, rows.split(batch_rows))
     )
     assert whole.rows[:, 0].tolist() == split.rows[:, 0].tolist() == split.positions.tolist()
@@ -108,6 +108,44 @@ def test_tiny_and_repetitive_data(n_rows, dim, distinct, n_charts, data):
     assert n_charts in (None, result.layer.n_charts)
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("jitter", [0, 1e-6])
+def test_copies_of_rows_change_nothing(seed, jitter):
+    rng = np.random.default_rng(seed)
+    rows = cloud(SHAPES["circle"], seed, rows=200)
+    for copied in (rows.repeat(4, axis=0), rng.choice(rows, 2000)):
+        result = quick(rng.normal(copied, jitter), steps=0, seed=seed)
+        assert (result.topology.betti, result.n_outliers) == ((1, 1, 0), 0)
+
+
+def test_copies_add_no_confidence():
+    topology = quick(CIRCLE[:40].repeat(20, axis=0)).topology
+    assert topology.reliable is False
+    assert "40 distinct rows" in " ".join(topology.warnings)
+
+
+def test_one_much_repeated_row_is_a_piece():
+    result = quick(np.concatenate([CIRCLE, np.full((40, 3), 5)]))
+    assert (result.topology.betti, result.n_outliers) == ((2, 1, 0), 0)
+
+
+def test_a_shuffled_loader_keeps_one_order_and_leaves_the_generator_alone():
+    loader = DataLoader(TensorDataset(torch.from_numpy(CIRCLE)), batch_size=64, shuffle=True)
+    source, before = Source(loader, 0), torch.get_rng_state()
+    assert torch.equal(torch.cat(list(source)), torch.cat(list(source)))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_column_that_drowns_the_others_is_named():
+    assert "Column 1 (from 0)" in " ".join(quick(CIRCLE * [1, 1000, 1]).topology.warnings)
+
+
+def test_the_inliers_error_ignores_outliers():
+    rows = np.concatenate([CIRCLE, np.random.default_rng(0).uniform(-30, 30, (40, 3))])
+    result = quick(rows)
+    assert result.inlier_unexplained_variance < 0.01 < result.unexplained_variance
+
+
 def with_entry(value):
     rows = CIRCLE.astype(float)
     rows[317, 2] = value
@@ -119,6 +157,8 @@ def with_entry(value):
     [
         (with_entry(np.nan), {}, ValueError, "nan at row 317, column 2"),
         (with_entry(1e300), {}, ValueError, "row 317, column 2"),
+        (np.ma.masked_greater(CIRCLE, 0.5), {}, ValueError, "masked entries"),
+        (CIRCLE.tolist(), {}, TypeError, "nested lists"),
         (CIRCLE[:5], {}, ValueError, "at least 20 rows, got 5"),
         ([], {}, ValueError, "at least 20 rows, got 0"),
         (np.ones((50, 3)), {}, ValueError, "must vary"),

@@ -197,3 +197,10 @@ def test_released_checkpoints_still_open(backend, name):
         [output.x_hat, output.chart_error, layer.overlap.compute()],
         [expected["x_hat"], expected["chart_error"], expected["overlap"]],
     )
+
+
+def test_an_unknown_option_is_refused(tmp_path):
+    make().save_pretrained(tmp_path)
+    assert AtlasAutoencoder.from_pretrained(tmp_path, revision="main").top_k is None
+    with pytest.raises(TypeError, match="top_k"):
+        AtlasAutoencoder.from_pretrained(tmp_path, top_k=3)

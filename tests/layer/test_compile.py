@@ -87,3 +87,10 @@ def test_export(top_k, strict, training, tmp_path):
     torch.export.save(program, tmp_path / "model.pt2")
     x = rows(4, 17)
     assert_near(torch.export.load(tmp_path / "model.pt2").module()(x), model(x))
+
+
+def test_an_exported_program_with_details_can_be_saved(tmp_path):
+    layer, x = make(top_k=2), rows(9)
+    torch.export.save(torch.export.export(layer, (x,), {"return_details": True}), tmp_path / "layer.pt2")
+    loaded = torch.export.load(tmp_path / "layer.pt2").module()
+    assert_near(loaded(x, return_details=True).chart_error, layer(x, return_details=True).chart_error)

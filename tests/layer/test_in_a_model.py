@@ -189,3 +189,9 @@ def test_second_derivatives_in_the_parameters(top_k):
         return gradients(sum(gradient.square().sum() for gradient in first), layer)
 
     assert_near(second(layer(x)), second(formula(layer, x)[0]), 1e-11)
+
+
+def test_initialize_leaves_a_custom_gates_statistics_alone():
+    gate = torch.nn.Sequential(torch.nn.BatchNorm1d(DIM), torch.nn.Linear(DIM, CHARTS))
+    AtlasAutoencoder(DIM, CHARTS, CHART_DIM, gate=gate).initialize(rows(200))
+    assert gate.training and gate[0].num_batches_tracked == 0

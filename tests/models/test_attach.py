@@ -135,3 +135,16 @@ def test_bad_input():
         model(IDS)
         with pytest.raises(RuntimeError, match="call the model that was given"):
             model.transformer(IDS)
+
+
+def test_a_container_is_refused():
+    with pytest.raises(ValueError, match=r"container.*transformer\.h\.0"):
+        attach(gpt2(), "transformer.h", make())
+
+
+def test_a_tracker_from_inference_mode_can_be_reset():
+    model = Wrapping()
+    with torch.inference_mode(), attach(model, "inner", make()) as tracker:
+        model(rows(4))
+    tracker.reset()
+    assert tracker.count == 0

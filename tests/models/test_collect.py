@@ -94,3 +94,14 @@ def test_bad_input():
     with pytest.raises(TypeError, match="batches must be re-iterable"):
         list(once)
     assert hook_count(model) == 0
+
+
+def test_a_positional_mask_is_found_through_wrappers():
+    model = torch.compile(nn.DataParallel(Wrapping()), backend="eager")
+    [found] = collect(model, "_orig_mod.module.inner", [(rows(3, 7), PADDING)])
+    assert torch.equal(found, 2 * rows(3, 7)[PADDING.bool()])
+
+
+def test_an_additive_mask_is_refused():
+    with pytest.raises(ValueError, match="additive"):
+        list(collect(Wrapping(), "inner", [(rows(3, 7), (PADDING - 1) * 1e9)]))

@@ -5,7 +5,7 @@ import torch
 
 import fastatlas_kernels.cpu
 from fastatlas import check_parity
-from fastatlas.models import _parity
+from fastatlas.ops import backends
 from tests.layer.helpers import CHARTS, DIM, formula, gates, make, routing, rows
 from tests.models.helpers import PADDING
 
@@ -18,7 +18,7 @@ def no_interpreter(monkeypatch):
 @routing
 @gates
 def test_it_reports_every_gradient_and_leaves_the_layer_alone(top_k, gate, monkeypatch):
-    monkeypatch.setattr(_parity, "_REFERENCE_CHUNK", 4 * CHARTS * DIM)
+    monkeypatch.setattr(backends, "REFERENCE_CHUNK", 4 * CHARTS * DIM)
     layer, x = make(gate, top_k=top_k, track_overlap=True), rows(3, 7)
     x[PADDING == 0] = torch.nan
     before = copy.deepcopy(layer.state_dict())
@@ -54,3 +54,10 @@ def test_it_exposes_a_wrong_kernel(monkeypatch):
     errors = check_parity(make(placed=False), rows(50)).errors
     assert errors["cpu"].pop("dec_weight.grad") == pytest.approx(0.01, rel=1e-3)
     assert max(*errors["cpu"].values(), *errors["reference"].values()) < 2e-5
+
+
+def test_it_works_in_inference_mode():
+    layer = make()
+    expected = check_parity(layer, rows(3, 7), PADDING.bool())
+    with torch.inference_mode():
+        assert check_parity(layer, rows(3, 7), PADDING.bool()) == expected

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -77,3 +79,21 @@ def test_bad_use():
     model(rows(3))
     with pytest.raises(RuntimeError, match="No atlas layer has run"):
         _ = record.total
+
+
+def test_the_model_may_add_to_the_layers_input_in_place():
+    layer, x = make(), rows(9)
+    expected = gradients(loss_of(layer, x, entropy_weight=0), layer)
+    with record_losses(layer) as record:
+        x += layer(x)
+    assert_near(gradients(record.total, layer), expected)
+
+
+def test_a_copy_made_inside_the_block_does_not_record():
+    layer = make()
+    with record_losses(layer) as record:
+        layer(rows(9))
+        twin = copy.deepcopy(layer)
+    with record_losses(twin) as again:
+        twin(rows(9))
+    assert again.total == record.total

@@ -96,3 +96,10 @@ def test_bad_input():
     rows[5] = torch.nan
     with pytest.raises(ValueError, match="row 5"):
         plots.coordinates(layer, rows)
+
+
+def test_outliers_are_left_out():
+    layer, rows, topology = circle_atlas(3)
+    rows[7] = 30
+    points = plots.nerve(layer, rows, topology, outliers=[7]).axes[0].collections[0].get_offsets()
+    assert len(points) == 399 and np.abs(points).max() < 1.1

@@ -29,7 +29,7 @@ def _load(isa: str) -> ModuleType:
     module = importlib.import_module(f"{__package__}._{isa}")
     # Looking the symbol up through torch's own library finds the OpenMP runtime that it loaded. A second
     # runtime would fight it for the cores. A torch without OpenMP leaves the kernels on one thread.
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
     module.use_openmp(ctypes.cast(parallel, ctypes.c_void_p).value or 0)
     return module
 
