@@ -22,7 +22,7 @@ def quadrants(tokens: Tensor) -> Tensor:
     """The mean patch token in each quarter of the image: [batch, tokens, width] to [batch, 4 * width].
 
     This moves smoothly in every block. In the first few the class token jumps from one angle to the next by
-    as much as across the loop, and `fit` says that it is unsure.
+    a large part of the loop's width, and `fit` says that it is unsure.
     """
     half = dinov2_setup.GRID // 2
     return tokens[:, 1:].unflatten(1, (2, half, 2, half)).mean((2, 4)).flatten(1)
