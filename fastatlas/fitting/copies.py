@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastatlas.layer.placement import row_blocks
+from fastatlas.geometry import row_blocks
 from fastatlas.topology.persistence import Integers
 
 _GRID = 1e-4  # of the data's radius, and far finer than any cell

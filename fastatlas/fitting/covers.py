@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastatlas.geometry import Cover, find_cover, gated_charts, row_blocks, squared_distances
 from fastatlas.layer import OverlapTracker
-from fastatlas.layer.placement import Cover, find_cover, gated_charts, row_blocks, squared_distances
 from fastatlas.ops._gate import Weighed, weigh
 from fastatlas.topology.reading import Filtration
 from fastatlas_kernels.interface import Gate

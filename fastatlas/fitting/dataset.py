@@ -10,8 +10,8 @@ from fastatlas._precision import without_autocast
 from fastatlas.fitting.copies import Thinning, label_copies, without_copies
 from fastatlas.fitting.neighbours import Support, find_neighbours
 from fastatlas.fitting.source import Sample, Source
+from fastatlas.geometry import Cover, row_blocks
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.layer.placement import Cover, row_blocks
 
 BATCH_ROWS = 256
 MIN_ROWS = 20

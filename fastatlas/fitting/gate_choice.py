@@ -9,7 +9,7 @@ from fastatlas.fitting.covers import filtration
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.survey import Survey
 from fastatlas.fitting.verdict import TAUS
-from fastatlas.layer.placement import Cover, find_cover
+from fastatlas.geometry import Cover, find_cover
 from fastatlas.topology.reading import DEFAULT_WINDOW, Window
 
 _ROWS_PER_PARAMETER = 12  # for each of a chart's d + 1 vectors

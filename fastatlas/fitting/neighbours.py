@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastatlas.layer.placement import row_blocks, squared_distances
+from fastatlas.geometry import row_blocks, squared_distances
 
 # The widest gap among n random rows would hold about log n of them. Twice that reaches across it.
 _NEIGHBOURS = 16

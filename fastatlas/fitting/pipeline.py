@@ -16,8 +16,8 @@ from fastatlas.fitting.result import FitResult
 from fastatlas.fitting.source import Data, Source
 from fastatlas.fitting.survey import Survey
 from fastatlas.fitting.training import default_steps, mean_losses, train
+from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
-from fastatlas.layer.placement import row_blocks
 from fastatlas.ops import backends
 from fastatlas.topology.reading import SMALLEST_TAU, Betti, Filtration, Topology, Window
 

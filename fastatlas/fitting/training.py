@@ -10,8 +10,8 @@ from torch.optim.adam import adam
 
 from fastatlas.fitting.dataset import BATCH_ROWS
 from fastatlas.fitting.result import Checkpoint
+from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder, atlas_loss
-from fastatlas.layer.placement import row_blocks
 from fastatlas.topology.reading import Betti
 
 _RATE = 2e-3

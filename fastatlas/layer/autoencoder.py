@@ -13,7 +13,8 @@ from fastatlas import _checks
 from fastatlas._grouped import affine_by_chart
 from fastatlas._modes import exporting, is_sharded, transforming
 from fastatlas._precision import autocast_dtype
-from fastatlas.layer import checkpoint, gates, hub, initialization, placement, ranks
+from fastatlas.geometry import Cover, OffsetCover
+from fastatlas.layer import checkpoint, gates, hub, initialization, ranks
 from fastatlas.layer.frame import Framed
 from fastatlas.layer.gates import BUILT_IN, Route, reset_affine
 from fastatlas.layer.loss import AtlasOutput, Recording
@@ -237,7 +238,7 @@ class AtlasAutoencoder(Framed):
         )
 
     @torch.no_grad()
-    def initialize(self, sample: Tensor, *, seed: int = 0, cover: placement.Cover | None = None) -> None:
+    def initialize(self, sample: Tensor, *, seed: int = 0, cover: Cover | OffsetCover | None = None) -> None:
         """Set the frame from `sample` [..., D], place the charts on it, and reset the tracker.
 
         A custom gate is left as it is, and each chart goes where that gate sends rows. `cover` gives

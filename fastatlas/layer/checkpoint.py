@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fastatlas._folders import staged
 from fastatlas._modes import is_sharded
+from fastatlas.layer.gates import DistanceGate
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
@@ -28,7 +29,7 @@ def save(
     cls: type[Layer], arguments: Mapping[str, Any], gate: nn.Module, folder: Path, state: Mapping[str, Tensor]
 ) -> None:
     skeleton = _skeleton(cls, arguments, gate if arguments["gate"] == "custom" else None)
-    _check_state("the state dict", state, skeleton.state_dict())
+    _check_state("the state dict", state, skeleton)
     _write(folder, arguments, state)
 
 
@@ -45,7 +46,7 @@ def load(
         layer = _skeleton(cls, {**arguments, "backend": backend}, gate)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{config} describes no valid layer: {error}") from error
-    state = _read_state(fetch(TENSORS), arguments, layer.state_dict())
+    state = _read_state(fetch(TENSORS), arguments, layer)
     if gate is not None:  # one object for each set of tied parameters, which keeps them tied
         first_names: dict[int, str] = {}
         for name, parameter in gate.named_parameters("gate", remove_duplicate=False):
@@ -163,10 +164,8 @@ def _read_arguments(path: Path, names: Sequence[str]) -> dict[str, Any]:
     return {name: config[name] for name in names}
 
 
-def _read_state(
-    path: Path, arguments: Mapping[str, Any], expected: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """The tensors, which must have the names and shapes of `expected` and belong with `arguments`."""
+def _read_state(path: Path, arguments: Mapping[str, Any], skeleton: nn.Module) -> dict[str, Tensor]:
+    """The tensors, which must have the names and shapes of `skeleton`'s and belong with `arguments`."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -176,7 +175,7 @@ def _read_state(
             metadata = file.metadata() or {}
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
-    _check_state(str(path), state, expected)
+    _check_state(str(path), state, skeleton)
     if "sha256" in metadata and metadata["sha256"] != _checksum(state):
         raise ValueError(f"{path} is damaged: its tensors do not match the checksum that was saved with them")
     saved_with = metadata.get("arguments")
@@ -185,7 +184,10 @@ def _read_state(
     return state
 
 
-def _check_state(source: str, state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> None:
+def _check_state(source: str, state: Mapping[str, Tensor], skeleton: nn.Module) -> None:
+    if isinstance(skeleton.gate, DistanceGate):
+        skeleton.gate.expect_offsets("gate.offsets" in state)
+    expected = skeleton.state_dict()
     missing, unexpected = sorted(expected.keys() - state.keys()), sorted(state.keys() - expected.keys())
     if missing or unexpected:
         raise ValueError(f"{source} must hold the layer's tensors, but lacks {missing} and adds {unexpected}")

@@ -1,6 +1,7 @@
 """Gates, and the weights that they give the charts. All of it runs in at least float32."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -38,9 +39,13 @@ class _AffineGate(FullPrecisionBuffers):
 
 
 class DistanceGate(_AffineGate):
-    """logit_i = -|x - c_i|^2 / T, less the term |x|^2 / T that all charts share and the softmax ignores."""
+    """logit_i = -|x - c_i|^2 / T, less the term |x|^2 / T that all charts share and the softmax ignores.
+
+    A gate that was placed with `offsets` [m] adds them to its logits. Only then are they part of its state.
+    """
 
     temperature: Tensor
+    offsets: Tensor | None
 
     def __init__(
         self, dim: int, n_charts: int, device: torch.device | str | None, dtype: torch.dtype | None
@@ -48,19 +53,36 @@ class DistanceGate(_AffineGate):
         super().__init__()
         self.centres = nn.Parameter(torch.empty(n_charts, dim, device=device, dtype=dtype))
         self.register_full_precision("temperature", (), self.centres)
+        self.register_buffer("offsets", None)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         bound = (3 / self.centres.shape[1]) ** 0.5  # centres of rms radius 1, like the rows
         nn.init.uniform_(self.centres, -bound, bound)
         self.temperature.fill_(1)
+        self.offsets = None
 
-    def place(self, centres: Tensor, temperature: float) -> None:
+    def place(self, centres: Tensor, temperature: float, offsets: Tensor | None = None) -> None:
         self.centres.copy_(centres)
         self.temperature.fill_(temperature)
+        self.offsets = None if offsets is None else offsets.to(self.temperature, copy=True)
 
-    def _terms(self) -> tuple[Tensor, None, Tensor]:
-        return self.centres, None, self.temperature
+    def expect_offsets(self, present: bool) -> None:
+        """Make room for the offsets of a state that is about to be loaded, or drop the gate's own."""
+        if present != (self.offsets is not None):
+            self.offsets = self.temperature.new_zeros(len(self.centres)) if present else None
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        if f"{prefix}centres" in state_dict or f"{prefix}offsets" in state_dict:
+            self.expect_offsets(f"{prefix}offsets" in state_dict)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._buffers.setdefault("offsets", None)  # which 0.1.0 did not have
+
+    def _terms(self) -> tuple[Tensor, Tensor | None, Tensor]:
+        return self.centres, self.offsets, self.temperature
 
 
 class LinearGate(_AffineGate):
@@ -75,8 +97,8 @@ class LinearGate(_AffineGate):
     def reset_parameters(self) -> None:
         reset_affine(self.weight, self.bias)
 
-    def place(self, centres: Tensor, temperature: float) -> None:
-        weight, bias = _gate.as_affine(Gate(centres, None, centres.new_tensor(temperature)))
+    def place(self, centres: Tensor, temperature: float, offsets: Tensor | None = None) -> None:
+        weight, bias = _gate.as_affine(Gate(centres, offsets, centres.new_tensor(temperature)))
         self.weight.copy_(weight)
         self.bias.copy_(bias)
 

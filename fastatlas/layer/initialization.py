@@ -6,14 +6,15 @@ from torch import Tensor, nn
 from fastatlas import _checks
 from fastatlas._modes import evaluating
 from fastatlas._precision import without_autocast, without_tf32
-from fastatlas.layer import gates, placement
+from fastatlas.geometry import Cover, OffsetCover, find_cover, gated_charts
+from fastatlas.layer import gates
 
 # How far, in standard deviations, the frame's origin lies below the sample's least value in each column.
 # More keeps unseen rows clear of the decoder's ReLU; less leaves 16-bit types more digits for the signal.
 _FRAME_MARGIN = 1.0
 
 
-def _check(sample: Tensor, n_charts: int, cover: placement.Cover | None) -> None:
+def _check(sample: Tensor, n_charts: int, cover: Cover | OffsetCover | None) -> None:
     if len(sample) < n_charts:
         raise ValueError(f"sample must have at least n_charts = {n_charts} rows, got {len(sample)}")
     if not sample.isfinite().all():
@@ -32,7 +33,7 @@ def place(
     chart_dim: int,
     relu: bool,
     seed: int,
-    cover: placement.Cover | None,
+    cover: Cover | OffsetCover | None,
 ) -> dict[str, Tensor]:
     """Place a built-in `gate` on `sample` [N, D], and return the frame and the charts, by their names."""
     _check(sample, n_charts, cover)
@@ -44,16 +45,17 @@ def place(
         rows = (sample - centre) / scale
         if isinstance(gate, gates.DistanceGate | gates.LinearGate):
             if cover is None:
-                gate.place(*placement.find_cover(rows.float(), n_charts, seed))
+                gate.place(*find_cover(rows.float(), n_charts, seed))
             else:
-                gate.place((cover.centres.to(rows) - centre) / scale, cover.temperature / float(scale) ** 2)
+                centres = ((cover.centres.to(rows.device) - centre) / scale).to(rows)
+                gate.place(centres, cover.temperature / float(scale) ** 2, *cover[2:])
         identity = torch.zeros_like(centre), torch.ones_like(scale)
 
         def alpha_of(block: Tensor) -> Tensor:
             # The layer's own backend may need a device that it has yet to move to.
             return gates.weigh(gate, block, None, *identity, n_charts, None, "reference").alpha
 
-        charts = placement.gated_charts(rows, alpha_of, n_charts, chart_dim)
+        charts = gated_charts(rows, alpha_of, n_charts, chart_dim)
     lift = _FRAME_MARGIN * rows.std(0) - rows.amin(0) if relu else torch.zeros_like(centre)
     return {
         "centre": centre,

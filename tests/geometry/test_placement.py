@@ -2,7 +2,7 @@ import pytest
 import torch
 from sklearn.cluster import KMeans
 
-from fastatlas.layer.placement import find_cover, gated_charts
+from fastatlas.geometry import find_cover, gated_charts
 
 
 @pytest.mark.parametrize("n_charts", [8, 200])
