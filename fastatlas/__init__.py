@@ -17,17 +17,22 @@ from fastatlas.models import (
 
 if TYPE_CHECKING:
     from fastatlas import plots
+    from fastatlas.analysis import Description, circular_coordinates, describe, orientable
     from fastatlas.fitting import FitResult, fit
+    from fastatlas.models.cache import ActivationCache, cache_activations
     from fastatlas.topology.nerve import Nerve
     from fastatlas.topology.reading import Topology, read_topology
     from fastatlas.topology.soft import soft_betti
+    from fastatlas.training import TrainResult, train
 
 __version__ = "0.1.0"
 __all__ = [
+    "ActivationCache",
     "AtlasAutoencoder",
     "AtlasLoss",
     "AtlasOutput",
     "Cover",
+    "Description",
     "FitResult",
     "LossRecord",
     "Nerve",
@@ -35,22 +40,36 @@ __all__ = [
     "ParityReport",
     "Route",
     "Topology",
+    "TrainResult",
     "after_first_token",
     "atlas_loss",
     "attach",
+    "cache_activations",
     "check_parity",
+    "circular_coordinates",
     "collect",
+    "describe",
     "fit",
     "ops",
+    "orientable",
     "plots",
     "read_topology",
     "record_losses",
     "reference",
     "soft_betti",
+    "train",
 ]
 
 # These need more than torch, so they load on first use.
 _LAZY = {
+    "Description": "fastatlas.analysis",
+    "circular_coordinates": "fastatlas.analysis",
+    "describe": "fastatlas.analysis",
+    "orientable": "fastatlas.analysis",
+    "TrainResult": "fastatlas.training",
+    "train": "fastatlas.training",
+    "ActivationCache": "fastatlas.models.cache",
+    "cache_activations": "fastatlas.models.cache",
     "FitResult": "fastatlas.fitting",
     "fit": "fastatlas.fitting",
     "Nerve": "fastatlas.topology.nerve",
