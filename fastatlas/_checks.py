@@ -70,11 +70,11 @@ def weighted_rows(alpha: Tensor, mask: Tensor | None) -> None:
     row_mask(mask, "alpha", alpha)
 
 
-def top_k(value: int | None, n_charts: int) -> None:
+def top_k(value: int | None, most: int, name: str = "top_k", most_name: str = "n_charts") -> None:
     if value is not None:
-        positive_int("top_k", value)
-        if value > n_charts:
-            raise ValueError(f"top_k must be at most n_charts = {n_charts}, got {value}")
+        positive_int(name, value)
+        if value > most:
+            raise ValueError(f"{name} must be at most {most_name} = {most}, got {value}")
 
 
 def gate(x: Tensor, weight: Tensor, bias: Tensor | None, k: int | None) -> None:
@@ -91,6 +91,23 @@ def gate(x: Tensor, weight: Tensor, bias: Tensor | None, k: int | None) -> None:
         shape("bias", bias, (n_charts,), "[m]")
         same_device("bias", bias, "x", x)
     top_k(k, n_charts)
+
+
+def features(x: Tensor, enc_weight: Tensor, enc_bias: Tensor, dec_weight: Tensor, k: int) -> None:
+    floats("x", x)
+    for name, weight in (("enc_weight", enc_weight), ("enc_bias", enc_bias), ("dec_weight", dec_weight)):
+        floats(name, weight)
+        same_device(name, weight, "x", x)
+        if weight.dtype != enc_weight.dtype:
+            raise TypeError(f"{name} must have enc_weight's dtype, {enc_weight.dtype}, got {weight.dtype}")
+    if enc_weight.ndim != 2 or enc_weight.numel() == 0:
+        raise ValueError(f"enc_weight must have a non-empty shape [F, D], got {list(enc_weight.shape)}")
+    n_features, dim = enc_weight.shape
+    shape("x", x, (*x.shape[:-1], dim), "[..., D]")
+    shape("enc_bias", enc_bias, (n_features,), "[F]")
+    shape("dec_weight", dec_weight, (n_features, dim), "[F, D]")
+    positive_int("top_k", k)
+    top_k(k, n_features, most_name="F")
 
 
 def constants(x: Tensor, **given: tuple[Tensor | None, tuple[int, ...]]) -> None:

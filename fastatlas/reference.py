@@ -20,6 +20,7 @@ __all__ = [
     "overlap",
     "routed_mix",
     "routed_mix_with_error",
+    "top_features",
 ]
 
 
@@ -163,6 +164,18 @@ def routed_mix_with_error(
     _checks.mix(x, alpha, charts, weights, decoder_activation)
     y = _routed_outputs(x, charts, weights, decoder_activation)
     return _recombine(alpha, y), _chart_error(x, alpha, y)
+
+
+def top_features(
+    x: Tensor, enc_weight: Tensor, enc_bias: Tensor, dec_weight: Tensor, *, top_k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The `top_k` largest v_j = relu(We_j . x + be_j): sum_j v_j Wd_j, those v_j, and their indices j."""
+    _checks.features(x, enc_weight, enc_bias, dec_weight, top_k)
+    dtype = torch.promote_types(torch.promote_types(x.dtype, enc_weight.dtype), torch.float32)
+    values, indices = _largest(exact_linear(x.to(dtype), enc_weight.to(dtype), enc_bias.to(dtype)), top_k)
+    values = values.relu()
+    directions = torch.nn.functional.embedding(indices, dec_weight.to(dtype))
+    return (values[..., None] * directions).sum(-2), values, indices
 
 
 def overlap(alpha: Tensor, *, mask: Tensor | None = None) -> Tensor:

@@ -10,16 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._grouped import affine_by_chart
-from fastatlas._modes import exporting, is_sharded, transforming
+from fastatlas._modes import exporting, transforming
 from fastatlas._precision import autocast_dtype
 from fastatlas.geometry import Cover, OffsetCover
-from fastatlas.layer import checkpoint, gates, hub, initialization, ranks
-from fastatlas.layer.frame import Framed
-from fastatlas.layer.gates import BUILT_IN, Route, reset_affine
+from fastatlas.layer import checkpoint, gates, hub, initialization, ranks, revival
+from fastatlas.layer.charts import Charts
+from fastatlas.layer.dictionary import Dictionary, check_sizes
+from fastatlas.layer.gates import BUILT_IN, Route
 from fastatlas.layer.loss import AtlasOutput, Recording
 from fastatlas.layer.tracker import OverlapTracker, check_momentum
-from fastatlas.ops import _frame
 from fastatlas.ops._gate import Weighed
 from fastatlas.ops._inference import try_in_one_call
 from fastatlas.ops._mix import mix
@@ -27,7 +26,7 @@ from fastatlas.ops.backends import BACKENDS
 from fastatlas_kernels.interface import Frame, Weights
 
 
-class AtlasAutoencoder(Framed):
+class AtlasAutoencoder(Charts):
     """m small autoencoders (charts), mixed by a softmax gate. Maps [..., dim] to [..., dim].
 
     Args:
@@ -37,6 +36,8 @@ class AtlasAutoencoder(Framed):
         gate: "distance" (trainable centres), "linear", or a module from [..., D] to logits [..., m].
         decoder_activation: "relu" or "identity".
         top_k: keep only each row's k largest weights, renormalised, and pay for only those charts.
+        n_features: add this many features, to reconstruct what the charts' mix leaves of a row.
+        feature_k: how many of them a row uses. Given together with `n_features`.
         track_overlap: keep `self.overlap`, an `OverlapTracker` that is fed in training mode.
         overlap_momentum: that tracker's momentum.
         backend: "auto", "triton", "cpu" or "reference".
@@ -51,34 +52,22 @@ class AtlasAutoencoder(Framed):
         gate: str | nn.Module = "distance",
         decoder_activation: str = "relu",
         top_k: int | None = None,
+        n_features: int | None = None,
+        feature_k: int | None = None,
         track_overlap: bool = False,
         overlap_momentum: float | None = 0.05,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        for name, size in (("dim", dim), ("n_charts", n_charts), ("chart_dim", chart_dim)):
-            _checks.positive_int(name, size)
+        super().__init__(dim, n_charts, chart_dim, decoder_activation, device, dtype)
         _checks.top_k(top_k, n_charts)
-        _checks.one_of("decoder_activation", decoder_activation, _checks.ACTIVATIONS)
+        check_sizes(n_features, feature_k)
         _checks.one_of("backend", backend, BACKENDS)
         check_momentum("overlap_momentum", overlap_momentum)
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise TypeError(f"dtype must be a floating-point dtype, got {dtype!r}")
-        self.dim, self.n_charts, self.chart_dim = int(dim), int(n_charts), int(chart_dim)
         self.top_k = None if top_k is None else int(top_k)
         self._recording: Recording | None = None
-        self.decoder_activation, self.backend = decoder_activation, backend
-
-        def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
-
-        self.enc_weight = parameter(n_charts, chart_dim, dim)
-        self.enc_bias = parameter(n_charts, chart_dim)
-        self.dec_weight = parameter(n_charts, dim, chart_dim)
-        self.dec_bias = parameter(n_charts, dim)
-        self._register_frame(self.enc_weight)
+        self.backend = backend
         if not isinstance(gate, nn.Module):
             _checks.one_of("gate", gate, tuple(BUILT_IN))
             gate = BUILT_IN[gate](dim, n_charts, device=device, dtype=dtype)
@@ -89,11 +78,17 @@ class AtlasAutoencoder(Framed):
             else None
         )
         self._reset_charts()
+        self.dictionary = (
+            Dictionary(dim, n_features, feature_k, device, dtype) if n_features and feature_k else None
+        )
 
-    def _reset_charts(self) -> None:
-        reset_affine(self.enc_weight, self.enc_bias)
-        reset_affine(self.dec_weight, self.dec_bias)
-        self._reset_frame()
+    @property
+    def n_features(self) -> int | None:
+        return None if self.dictionary is None else len(self.dictionary.enc_bias)
+
+    @property
+    def feature_k(self) -> int | None:
+        return None if self.dictionary is None else self.dictionary.top_k
 
     def reset_parameters(self) -> None:
         """Return to a random layer in the identity frame, with an empty tracker."""
@@ -101,12 +96,19 @@ class AtlasAutoencoder(Framed):
         for module in self.gate.modules():
             if callable(reset := getattr(module, "reset_parameters", None)):
                 reset()
+        if self.dictionary is not None:
+            self.dictionary.reset_parameters()
         if self.overlap is not None:
             self.overlap.reset()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that is made inside a `record_losses` block does not record."""
         return {**super().__getstate__(), "_recording": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "dictionary" not in state["_modules"]:  # which 0.1.0 did not have
+            state = {"dictionary": None, **state}
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """As for any module. A distributed checkpoint of it holds the W of all ranks' rows."""
@@ -125,32 +127,9 @@ class AtlasAutoencoder(Framed):
         return {name: derived[name] if name in derived else getattr(self, name) for name in _SAVED_ARGUMENTS}
 
     def extra_repr(self) -> str:
-        # The gate and the tracker show themselves.
+        # The gate, the dictionary and the tracker show themselves.
         shown = [name for name in (*_SAVED_ARGUMENTS, "backend") if name in vars(self)]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
-
-    def _check_whole(self, name: str, tensor: Tensor) -> None:
-        if is_sharded(tensor):
-            raise TypeError(
-                f"{name} must be a plain tensor, got a DTensor. FSDP gathers the weights for `forward` and "
-                "after `unshard()`; call `initialize` before sharding."
-            )
-
-    def _check_input(self, name: str, tensor: Tensor, width: int, *, any_dtype: bool = False) -> None:
-        weight = self.enc_weight
-        _checks.floats(name, tensor)
-        self._check_whole(name, tensor)
-        self._check_whole("the layer's weight", weight)
-        if tensor.shape[-1] != width:
-            _checks.shape(name, tensor, (*tensor.shape[:-1], width), f"[..., {width}]")
-        _checks.same_device(name, tensor, "the layer", weight)
-        self._check_unrounded()
-        if (
-            tensor.dtype != weight.dtype
-            and not any_dtype
-            and autocast_dtype(tensor) != autocast_dtype(weight)
-        ):
-            raise TypeError(f"{name} must have the layer's dtype, {weight.dtype}, got {tensor.dtype}")
 
     def _weigh(self, x: Tensor, mask: Tensor | None, with_entropy: bool = False) -> Weighed:
         # So that `x += layer(x)` works, backward reads a copy of x, which the gate's kernels write.
@@ -160,11 +139,26 @@ class AtlasAutoencoder(Framed):
         rows, form = (x, mask, self.centre, self.scale), (self.n_charts, self.top_k, self.backend)
         return gates.weigh(self.gate, *rows, *form, with_entropy, keep_x)
 
-    def _infer(self, x: Tensor, weights: Weights, frame: Frame) -> Tensor | None:
-        terms = gates.fused_terms(self.gate, frame.mask, self.centre, frame.scale)
-        if terms is None:
-            return None
-        return try_in_one_call(x, terms, self.top_k, weights, self.decoder_activation, frame, self.backend)
+    def _mix(
+        self, x: Tensor, mask: Tensor | None, in_detail: bool = False, tracker: OverlapTracker | None = None
+    ) -> tuple[Tensor, AtlasOutput | None]:
+        """The charts' mix, and its details if they are asked for."""
+        weights = Weights(self.enc_weight, self.enc_bias, self.dec_weight, self.dec_bias)
+        frame = Frame(mask, self.shift, self.scale, self.row_origin, self.code_origin, autocast_dtype(x))
+        activation, backend = self.decoder_activation, self.backend
+        if not in_detail and tracker is None:
+            terms = gates.fused_terms(self.gate, mask, self.centre, frame.scale)
+            if terms is not None:
+                mixed = try_in_one_call(x, terms, self.top_k, weights, activation, frame, backend)
+                if mixed is not None:
+                    return mixed, None
+        alpha, charts, entropy, kept_x = self._weigh(x, mask, with_entropy=in_detail)
+        mixed, error = mix(x, alpha, charts, weights, activation, backend, in_detail, frame, kept_x)
+        if tracker is not None:
+            tracker.update(alpha, mask, charts=charts)
+        if error is None or entropy is None:
+            return mixed, None
+        return mixed, AtlasOutput(mixed, alpha, error, entropy, mask, charts)
 
     def route(self, x: Tensor, mask: Tensor | None = None) -> Route:
         """The gate alone, on x [..., D] of any float dtype. It feeds no tracker."""
@@ -176,16 +170,24 @@ class AtlasAutoencoder(Framed):
 
     @overload
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, return_details: Literal[False] = False
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        return_details: Literal[False] = False,
+        features: bool = True,
     ) -> Tensor: ...
     @overload
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, return_details: Literal[True]
+        self, x: Tensor, mask: Tensor | None = None, *, return_details: Literal[True], features: bool = True
     ) -> AtlasOutput: ...
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, return_details: bool = False
+        self, x: Tensor, mask: Tensor | None = None, *, return_details: bool = False, features: bool = True
     ) -> Tensor | AtlasOutput:
-        """Reconstruct x [..., D]. Rows where `mask` [...] is false pass through and count for nothing."""
+        """Reconstruct x [..., D]. Rows where `mask` [...] is false pass through and count for nothing.
+
+        With `features=False`, a layer that has features gives the charts' mix alone.
+        """
         self._check_input("x", x, self.dim)
         recording = self._recording
         if mask is None and recording is not None:
@@ -195,47 +197,38 @@ class AtlasAutoencoder(Framed):
         if self.training and self.decoder_activation == "relu" and torch.is_grad_enabled():
             self._check_reachable(x, mask)
         in_detail = return_details or recording is not None
-        weights = Weights(self.enc_weight, self.enc_bias, self.dec_weight, self.dec_bias)
-        frame = Frame(mask, self.shift, self.scale, self.row_origin, self.code_origin, autocast_dtype(x))
         # Neither a transformed function nor an exported program can change the tracker.
         tracker = self.overlap if self.training and not (transforming() or exporting()) else None
-        if not in_detail and tracker is None and (x_hat := self._infer(x, weights, frame)) is not None:
+        x_hat, details = self._mix(x, mask, in_detail, tracker)
+        if features and self.dictionary is not None:
+            x_hat = self.dictionary(x, x_hat, mask, self.scale, self.backend)[0]
+        if details is None:
             return x_hat
-        alpha, charts, entropy, kept_x = self._weigh(x, mask, with_entropy=in_detail)
-        x_hat, error = mix(
-            x, alpha, charts, weights, self.decoder_activation, self.backend, in_detail, frame, kept_x
-        )
-        if tracker is not None:
-            tracker.update(alpha, mask, charts=charts)
-        if error is None or entropy is None:
-            return x_hat
-        output = AtlasOutput(x_hat, alpha, error, entropy, mask, charts)
+        output = AtlasOutput(x_hat, *details[1:])
         if recording is not None:
             recording.add(x, output)
         return output if return_details else x_hat
 
-    def encode(self, x: Tensor, chart: int | Tensor | None = None) -> Tensor:
-        """The coordinates of x [..., D], in units of the frame's scale.
+    def features(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The values and the indices of the features in x [..., D], both [..., feature_k], largest first.
 
-        They are [..., m, d] for every chart, or [..., d] in `chart`: an int, or indices that broadcast.
+        A value of 0 marks a place that the row leaves unused. This feeds no tracker.
         """
+        if self.dictionary is None:
+            raise ValueError("features(x) needs a layer with n_features and feature_k, got one without")
         self._check_input("x", x, self.dim)
-        rows = _frame.enter(x, self.shift, self.scale)
-        if chart is not None:
-            charts = _chart_indices(chart, "x", x, self.n_charts)
-            return affine_by_chart(rows, charts, self.enc_weight, self.enc_bias, self.row_origin).relu()
-        weight, bias = _frame.fold(self.enc_weight, self.enc_bias, self.row_origin)
-        codes = nn.functional.linear(rows.to(weight.dtype), weight.flatten(0, 1), bias.flatten())
-        return torch.unflatten(codes.relu(), -1, (self.n_charts, self.chart_dim))
+        _checks.row_mask(mask, "x", x)
+        mask = None if mask is None else mask.bool()
+        _, values, indices = self.dictionary(x, self._mix(x, mask)[0], mask, self.scale, self.backend)
+        return values, indices
 
-    def decode(self, coordinates: Tensor, chart: int | Tensor) -> Tensor:
-        """The rows [..., D] at `coordinates` [..., d] of `chart`: an int, or indices that broadcast."""
-        self._check_input("coordinates", coordinates, self.chart_dim)
-        charts = _chart_indices(chart, "coordinates", coordinates, self.n_charts)
-        rows = affine_by_chart(coordinates, charts, self.dec_weight, self.dec_bias, self.code_origin)
-        return _frame.in_data_units(
-            rows.relu() if self.decoder_activation == "relu" else rows, self.shift, self.scale
-        )
+    def _as_sample(self, sample: Tensor) -> Tensor:
+        self._check_whole("the layer's weight", self.enc_weight)
+        _checks.floats("sample", sample)
+        _checks.shape("sample", sample, (*sample.shape[:-1], self.dim), "[..., D]")
+        sample = sample.reshape(-1, self.dim).to(self.centre)
+        initialization.check_sample(sample, self.n_charts)
+        return sample
 
     @torch.no_grad()
     def initialize(self, sample: Tensor, *, seed: int = 0, cover: Cover | OffsetCover | None = None) -> None:
@@ -244,17 +237,25 @@ class AtlasAutoencoder(Framed):
         A custom gate is left as it is, and each chart goes where that gate sends rows. `cover` gives
         a built-in gate its centres and temperature, in the data's units, in place of those from k-means.
         """
-        self._check_whole("the layer's weight", self.enc_weight)
-        _checks.floats("sample", sample)
-        _checks.shape("sample", sample, (*sample.shape[:-1], self.dim), "[..., D]")
-        sample = sample.reshape(-1, self.dim).to(self.centre)
+        sample = self._as_sample(sample)
         relu = self.decoder_activation == "relu"
         state = initialization.place(sample, self.gate, self.n_charts, self.chart_dim, relu, seed, cover)
         for name, value in state.items():
             getattr(self, name).copy_(value)
         self._may_be_blank = False
+        if self.dictionary is not None:
+            self.dictionary.reset_parameters(torch.Generator().manual_seed(seed))
         if self.overlap is not None:
             self.overlap.reset()
+
+    @torch.no_grad()
+    def revive(self, sample: Tensor, *, optimizer: torch.optim.Optimizer | None = None, seed: int = 0) -> int:
+        """Move the charts and features that `sample` [..., D] leaves unused to where its error is largest.
+
+        Returns how many moved. Their state in `optimizer`, and their overlaps in the tracker, start again
+        from zero. Under a custom gate the charts stay where they are.
+        """
+        return revival.revive(self, self._as_sample(sample), optimizer, seed)
 
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None
@@ -295,18 +296,3 @@ _SAVED_ARGUMENTS = tuple(
     for name in inspect.signature(AtlasAutoencoder).parameters
     if name not in ("backend", "device", "dtype")
 )
-
-
-def _chart_indices(chart: int | Tensor, name: str, rows: Tensor, n_charts: int) -> Tensor:
-    charts = torch.as_tensor(chart, device=rows.device)
-    if charts.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"chart must be an int or a tensor of int64 or int32, got {charts.dtype}")
-    if not isinstance(chart, Tensor) and charts.ndim == 0 and not 0 <= chart < n_charts:
-        raise IndexError(f"chart must be in [0, {n_charts}), got {chart}")
-    sizes = zip(reversed(charts.shape), reversed(rows.shape[:-1]), strict=False)
-    if any(ours != theirs and 1 not in (ours, theirs) for ours, theirs in sizes):
-        raise ValueError(
-            f"chart must broadcast with {name}.shape[:-1] = {list(rows.shape[:-1])}, "
-            f"got shape {list(charts.shape)}"
-        )
-    return charts

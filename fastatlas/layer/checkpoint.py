@@ -17,9 +17,10 @@ from fastatlas.layer.gates import DistanceGate
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
-FORMAT_VERSION = 1
+# A checkpoint takes the lowest version that holds it, so that older releases open what they can run.
+FORMAT_VERSION = 2
+_ARGUMENTS_SINCE_2 = ("n_features", "feature_k")
 CONFIG, TENSORS = "config.json", "model.safetensors"
-_HEADER = {"library_name": "fastatlas", "format_version": FORMAT_VERSION}
 # Two files can't be replaced in one step. The new config waits under this name while the tensors are, so
 # whenever a save is killed, one of the two configs belongs with them.
 _NEXT_CONFIG = "config.json.next"
@@ -30,6 +31,8 @@ def save(
 ) -> None:
     skeleton = _skeleton(cls, arguments, gate if arguments["gate"] == "custom" else None)
     _check_state("the state dict", state, skeleton)
+    if arguments["n_features"] is None and not (arguments["gate"] == "distance" and "gate.offsets" in state):
+        arguments = {name: value for name, value in arguments.items() if name not in _ARGUMENTS_SINCE_2}
     _write(folder, arguments, state)
 
 
@@ -54,6 +57,11 @@ def load(
             state[name] = nn.Parameter(state[name], False) if first == name else state[first]
     layer.load_state_dict(state, assign=True)
     return layer
+
+
+def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    version = 2 if "n_features" in arguments else 1
+    return {"library_name": "fastatlas", "format_version": version, **arguments}
 
 
 def _skeleton(cls: type[Layer], arguments: Mapping[str, Any], gate: nn.Module | None) -> Layer:
@@ -94,7 +102,7 @@ def _write(folder: Path, arguments: Mapping[str, Any], state: Mapping[str, Tenso
     tensors = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in state.items()}
     metadata = {"format": "pt", "arguments": json.dumps(arguments), "sha256": _checksum(tensors)}
     with staged(folder, lambda stage: move_in(stage, folder)) as stage:
-        (stage / CONFIG).write_text(json.dumps({**_HEADER, **arguments}, indent=2) + "\n", encoding="utf-8")
+        (stage / CONFIG).write_text(json.dumps(_config(arguments), indent=2) + "\n", encoding="utf-8")
         try:
             save_file(tensors, stage / TENSORS, metadata)
         except SafetensorError as error:
@@ -127,7 +135,7 @@ def _current_config(config: Path) -> Path:
             saved_with = json.loads((file.metadata() or {})["arguments"])
     except (FileNotFoundError, KeyError, ValueError, SafetensorError):
         return config
-    return waiting if next_config == {**_HEADER, **saved_with} else config
+    return waiting if next_config == _config(saved_with) else config
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
@@ -159,6 +167,7 @@ def _read_arguments(path: Path, names: Sequence[str]) -> dict[str, Any]:
             f"{path} has format_version {version}, and this fastatlas reads up to {FORMAT_VERSION}. "
             "Upgrade fastatlas to open the newer version."
         )
+    names = [name for name in names if version >= 2 or name not in _ARGUMENTS_SINCE_2]
     if missing := [name for name in names if name not in config]:
         raise ValueError(f"{path} lacks {missing}")
     return {name: config[name] for name in names}

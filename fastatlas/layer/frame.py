@@ -43,6 +43,11 @@ class Framed(FullPrecisionBuffers):
         """Whether the frame is still the identity. This waits for the device."""
         return bool(self.scale == 1) and not self.shift.any()
 
+    @property
+    def initialized(self) -> bool:
+        """Whether `initialize` has set this layer's frame, here or before it was saved."""
+        return not (self.scale.is_meta or self._is_blank())
+
     def _check_unrounded(self) -> None:
         if self.scale.dtype.itemsize < 4:
             if not self._is_blank():

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fastatlas import _checks, reference
 from fastatlas._precision import at_least_float32, exact_linear, without_autocast
+from fastatlas.geometry import row_blocks
 from fastatlas.layer.state import FullPrecisionBuffers
 from fastatlas.ops import _frame, _gate
 from fastatlas_kernels.interface import Gate
@@ -26,6 +27,10 @@ class _AffineGate(FullPrecisionBuffers):
 
     def _terms(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """A `Gate`'s weight, bias and temperature."""
+        raise NotImplementedError
+
+    def sprouts(self, centres: Tensor, parents: Tensor, rows: Tensor) -> dict[str, Tensor]:
+        """By name, the values of charts that take the `rows` near `centres` [n, D] from `parents` [n]."""
         raise NotImplementedError
 
     def affine(self) -> tuple[Tensor, Tensor]:
@@ -67,6 +72,9 @@ class DistanceGate(_AffineGate):
         self.temperature.fill_(temperature)
         self.offsets = None if offsets is None else offsets.to(self.temperature, copy=True)
 
+    def sprouts(self, centres: Tensor, parents: Tensor, rows: Tensor) -> dict[str, Tensor]:
+        return {"centres": centres} | ({} if self.offsets is None else {"offsets": self.offsets[parents]})
+
     def expect_offsets(self, present: bool) -> None:
         """Make room for the offsets of a state that is about to be loaded, or drop the gate's own."""
         if present != (self.offsets is not None):
@@ -101,6 +109,24 @@ class LinearGate(_AffineGate):
         weight, bias = _gate.as_affine(Gate(centres, offsets, centres.new_tensor(temperature)))
         self.weight.copy_(weight)
         self.bias.copy_(bias)
+
+    def sprouts(self, centres: Tensor, parents: Tensor, rows: Tensor) -> dict[str, Tensor]:
+        """Each leans away from its parent's rows, and leads at its centre by the usual margin."""
+        weight, bias = self.affine()
+        best = [
+            reference._largest(exact_linear(block, weight, bias), 2) for block in row_blocks(rows, len(bias))
+        ]
+        logits, charts = (torch.cat(parts) for parts in zip(*best, strict=True))
+        lead = (logits[:, 0] - logits[:, 1]).median().clamp(min=1)
+        sums = torch.zeros_like(weight).index_put_((charts[:, 0],), rows, accumulate=True)
+        away = centres - sums[parents] / charts[:, 0].bincount(minlength=len(bias))[parents, None].clamp(
+            min=1
+        )
+        lean = 2 * lead * away / away.square().sum(1, keepdim=True).clamp(min=1e-5)
+        return {
+            "weight": weight[parents] + lean,
+            "bias": bias[parents] - (lean * (centres - away / 2)).sum(1),
+        }
 
     def _terms(self) -> tuple[Tensor, Tensor, None]:
         return self.weight, self.bias, None

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fastatlas import _checks
 from fastatlas._modes import evaluating
 from fastatlas._precision import without_autocast, without_tf32
-from fastatlas.geometry import Cover, OffsetCover, find_cover, gated_charts
+from fastatlas.geometry import Cover, LocalCharts, OffsetCover, find_cover, gated_charts
 from fastatlas.layer import gates
 
 # How far, in standard deviations, the frame's origin lies below the sample's least value in each column.
@@ -14,7 +14,7 @@ from fastatlas.layer import gates
 _FRAME_MARGIN = 1.0
 
 
-def _check(sample: Tensor, n_charts: int, cover: Cover | OffsetCover | None) -> None:
+def check_sample(sample: Tensor, n_charts: int) -> None:
     if len(sample) < n_charts:
         raise ValueError(f"sample must have at least n_charts = {n_charts} rows, got {len(sample)}")
     if not sample.isfinite().all():
@@ -22,8 +22,6 @@ def _check(sample: Tensor, n_charts: int, cover: Cover | OffsetCover | None) -> 
         raise ValueError(f"sample must be finite, got NaN or infinity in row {row}")
     if (sample == sample[0]).all():
         raise ValueError("sample must vary, got rows that are all the same")
-    if cover is not None:
-        _checks.shape("cover.centres", cover.centres, (n_charts, sample.shape[1]), "[m, D]")
 
 
 def place(
@@ -36,7 +34,8 @@ def place(
     cover: Cover | OffsetCover | None,
 ) -> dict[str, Tensor]:
     """Place a built-in `gate` on `sample` [N, D], and return the frame and the charts, by their names."""
-    _check(sample, n_charts, cover)
+    if cover is not None:
+        _checks.shape("cover.centres", cover.centres, (n_charts, sample.shape[1]), "[m, D]")
     with without_autocast(sample.device), without_tf32(), evaluating(gate):
         centre = sample.mean(0)
         scale = (sample - centre).square().sum(-1).mean().sqrt()
@@ -57,10 +56,12 @@ def place(
 
         charts = gated_charts(rows, alpha_of, n_charts, chart_dim)
     lift = _FRAME_MARGIN * rows.std(0) - rows.amin(0) if relu else torch.zeros_like(centre)
+    return {"centre": centre, "scale": scale, "shift": centre - lift * scale, **chart_state(charts, lift)}
+
+
+def chart_state(charts: LocalCharts, lift: Tensor) -> dict[str, Tensor]:
+    """The tensors of `charts`, by their names, in a frame that has the rows' mean at `lift` [D]."""
     return {
-        "centre": centre,
-        "scale": scale,
-        "shift": centre - lift * scale,
         "row_origin": charts.means + lift,
         "code_origin": charts.margins,
         "enc_weight": charts.bases,

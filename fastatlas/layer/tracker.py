@@ -132,6 +132,12 @@ class OverlapTracker(nn.Module):
         self._gains.fill_(1)
         self.count.zero_()
 
+    def forget(self, charts: Tensor) -> None:
+        """Clear the overlaps of `charts` [n], as when they have moved."""
+        with torch.inference_mode(self._sums.is_inference()):
+            charts = charts.to(self.total.device)
+            self.total.index_fill_(0, charts, 0).index_fill_(1, charts, 0)
+
     def extra_repr(self) -> str:
         return f"n_charts={self.n_charts}, momentum={self.momentum}"
 

@@ -1,0 +1,71 @@
+"""Features: a sparse code for what the charts' mix leaves of a row."""
+
+import torch
+from torch import Tensor, nn
+
+from fastatlas import _checks, reference
+from fastatlas._precision import at_least_float32
+
+# A new feature's encoder, as a multiple of its unit decoder. At 1, a row's k features would overshoot it.
+ENCODER_GAIN = 0.5
+
+
+def check_sizes(n_features: int | None, feature_k: int | None) -> None:
+    if (n_features is None) != (feature_k is None):
+        raise ValueError(
+            f"n_features and feature_k must be given together, got {n_features!r} and {feature_k!r}"
+        )
+    if n_features is not None:
+        _checks.positive_int("n_features", n_features)
+        _checks.top_k(feature_k, n_features, "feature_k", "n_features")
+
+
+class Dictionary(nn.Module):
+    """F features, each a row of `enc_weight` and of `dec_weight` [F, D]. They work in the frame's units."""
+
+    def __init__(
+        self,
+        dim: int,
+        n_features: int,
+        top_k: int,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.top_k = int(top_k)
+        self.enc_weight = nn.Parameter(torch.empty(n_features, dim, device=device, dtype=dtype))
+        self.enc_bias = nn.Parameter(torch.empty(n_features, device=device, dtype=dtype))
+        self.dec_weight = nn.Parameter(torch.empty(n_features, dim, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self, generator: torch.Generator | None = None) -> None:
+        """Random directions of about unit length. A CPU `generator` gives the same ones on every device."""
+        decoder = self.dec_weight
+        drawn = decoder if generator is None else torch.empty_like(decoder, device="cpu")
+        bound = (3 / decoder.shape[1]) ** 0.5
+        decoder.copy_(nn.init.uniform_(drawn, -bound, bound, generator))
+        self.enc_weight.copy_(decoder).mul_(ENCODER_GAIN)
+        self.enc_bias.zero_()
+
+    def extra_repr(self) -> str:
+        return f"n_features={len(self.enc_bias)}, feature_k={self.top_k}"
+
+    def forward(
+        self, x: Tensor, mixed: Tensor, mask: Tensor | None, scale: Tensor, backend: str
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`mixed` plus the features of x - mixed, and their values and indices. A masked row has none."""
+        scale, base = scale.clone(), at_least_float32(mixed)  # DDP may overwrite a buffer before backward
+        residual = x - base
+        if mask is not None:
+            residual = torch.where(mask[..., None], residual, 0)
+        rows, values, indices = reference.top_features(
+            residual * scale.reciprocal(), self.enc_weight, self.enc_bias, self.dec_weight, top_k=self.top_k
+        )
+        x_hat = torch.addcmul(base, rows, scale).to(mixed.dtype)
+        if mask is not None:
+            x_hat, values = (
+                torch.where(mask[..., None], x_hat, mixed),
+                torch.where(mask[..., None], values, 0),
+            )
+        return x_hat, values, indices
