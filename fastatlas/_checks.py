@@ -16,11 +16,15 @@ def one_of(name: str, value: object, options: Sequence[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
 
 
-def positive_int(name: str, value: object) -> None:
+def count(name: str, value: object, least: int = 0) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value.__index__() < 1:
-        raise ValueError(f"{name} must be at least 1, got {value}")
+    if value.__index__() < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+
+
+def positive_int(name: str, value: object) -> None:
+    count(name, value, 1)
 
 
 def tensor(name: str, value: object) -> None:

@@ -1,28 +1,84 @@
-"""Writing a folder so that nothing is left half written."""
+"""Writing a folder so that nothing is left half written, and the tensor files in it."""
 
 import os
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+_SCRATCH = ".fastatlas-"
+
+
+def as_path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {type(value).__name__}")
+    path = Path(os.path.expanduser(value)).absolute()
+    if not nearest_existing(path).is_dir():
+        raise NotADirectoryError(f"{name} must be a directory, got the file {nearest_existing(path)}")
+    return path
 
 
 def nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.absolute().parents) if path.exists())
 
 
+def _move_files(stage: Path, folder: Path) -> None:
+    for path in sorted(stage.iterdir()):
+        os.replace(path, folder / path.name)
+
+
 @contextmanager
-def staged(folder: Path, move_in: Callable[[Path], None]) -> Iterator[Path]:
-    """A scratch folder. Once on disk it becomes `folder` or, if that exists, goes to `move_in`."""
-    with tempfile.TemporaryDirectory(prefix=".fastatlas-", dir=nearest_existing(folder)) as scratch:
+def staged(folder: Path, move_in: Callable[[Path], None] | None = None) -> Iterator[Path]:
+    """A scratch folder. Once on disk it becomes `folder` or, if that exists, goes to `move_in`.
+
+    By default its files then replace their namesakes, one at a time.
+    """
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=nearest_existing(folder)) as scratch:
         stage = Path(scratch, "new")  # a temporary folder's own permissions are private
         stage.mkdir()
         yield stage
         for path in filter(Path.is_file, stage.rglob("*")):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        if folder.exists():
-            move_in(stage)
-        else:
+        if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             os.replace(stage, folder)
+        elif move_in is None:
+            _move_files(stage, folder)
+        else:
+            move_in(stage)
+
+
+def remove_scratch(folder: Path) -> None:
+    """Delete what killed writers left in `folder`."""
+    for path in folder.glob(f"{_SCRATCH}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    path.touch()
+    mode = path.stat().st_mode  # safetensors would make the file private
+    try:
+        save_file({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"could not write {path.name}: {error}") from error
+    path.chmod(mode)
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    """A safetensors file. Its tensors may be views of the mapped file."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}") from error

@@ -89,6 +89,16 @@ def _begun(level: _Level, inputs: dict[str, Any]) -> _Call:
     )
 
 
+def _token_ids(level: _Level, inputs: dict[str, Any], outer: Tensor | None, is_first: bool) -> Tensor | None:
+    if level.masks[0] == "decoder_attention_mask":
+        found, outer = inputs.get("decoder_input_ids"), None
+    elif is_first and not level.is_model:
+        found = inputs.get("input_ids", next(iter(inputs.values()), None))
+    else:
+        found = inputs.get("input_ids")
+    return found if isinstance(found, Tensor) and found.dtype in (torch.int64, torch.int32) else outer
+
+
 def _without_free_slots(mask: Any, cache: Any, n_tokens: int | None) -> Any:
     """Some models pad a 2-D mask to the full length of a static cache."""
     if n_tokens is None or not getattr(cache, "is_compileable", False) or getattr(mask, "ndim", None) != 2:
@@ -149,7 +159,7 @@ class Calls:
     ) -> _Call:
         inputs = {**dict(zip(level.parameters, args, strict=False)), **kwargs}
         call = _begun(level, inputs) if outer is None else outer
-        given, tokens, unclear = call.masks
+        given, tokens, unclear, token_ids = call.masks
         new = next((inputs[name] for name in _TOKENS if isinstance(inputs.get(name), Tensor)), None)
         if outer is None or level.is_model or level.masks[1] in level.parameters:
             is_own = new is not None and new.ndim > 1 and level.masks[0] == "attention_mask"
@@ -175,7 +185,8 @@ class Calls:
         if memory[0] is None and inputs.get("encoder_hidden_states") is not None:
             memory = inputs["encoder_hidden_states"], inputs.get("encoder_attention_mask")
         takes_masks = call.takes_masks or any(name in level.parameters for name in level.masks)
-        return _Call(CallMasks(given, tokens, unclear), call.first_node, call.has_root, takes_masks, memory)
+        masks = CallMasks(given, tokens, unclear, _token_ids(level, inputs, token_ids, outer is None))
+        return _Call(masks, call.first_node, call.has_root, takes_masks, memory)
 
     def _masks(self, call: _Call, args: tuple[Any, ...], output: Any) -> CallMasks:
         if recomputing() and not call.has_root:
@@ -194,7 +205,8 @@ class Calls:
         if args and args[0] is call.memory[0]:  # cross-attention's keys and values
             padding = call.memory[1]
             masks = masks._replace(
-                given=() if padding is None else (GivenMask("encoder_attention_mask", padding),)
+                given=() if padding is None else (GivenMask("encoder_attention_mask", padding),),
+                token_ids=None,
             )
             if self.mask is after_first_token:
                 masks = masks._replace(tokens=after_first_token(*call.memory))

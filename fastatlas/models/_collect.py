@@ -1,8 +1,8 @@
 """A model's activations as a stream."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,22 @@ from fastatlas.models import _modules
 from fastatlas.models._calls import Calls
 from fastatlas.models._masks import CallMasks, MaskFunction
 
+_Taken = TypeVar("_Taken")
+
+
+def _counted_rows(activations: Tensor, masks: CallMasks) -> Tensor:
+    counted = masks.for_rows(activations)
+    rows = activations.clone() if counted is None else activations[counted]
+    return rows.reshape(-1, activations.shape[-1])
+
 
 class _Collected(Exception):
     """Ends a forward pass that has reached the wanted module."""
 
 
-class _Activations:
+class Activations:
+    """Runs a model as far as one of its modules. Iterating gives the rows that count, batch by batch."""
+
     def __init__(
         self, model: nn.Module, module_name: str, batches: Iterable[Any], mask: MaskFunction | None
     ) -> None:
@@ -38,7 +48,7 @@ class _Activations:
             )
         self.started = True
         for batch in self.batches:
-            yield self._rows(*self._arguments(batch))
+            yield self.run(batch, _counted_rows)
 
     def _arguments(self, batch: Any) -> tuple[list[Any], dict[str, Any]]:
         first = next(self.model.parameters(), None)
@@ -53,16 +63,15 @@ class _Activations:
         return [moved(value) for value in (batch if isinstance(batch, tuple | list) else [batch])], {}
 
     @torch.no_grad()
-    def _rows(self, args: list[Any], kwargs: dict[str, Any]) -> Tensor:
+    def run(self, batch: Any, take: Callable[[Tensor, CallMasks], _Taken]) -> _Taken:
+        """What `take` makes of the module's first output [..., D], which it must copy to keep."""
+        args, kwargs = self._arguments(batch)
         # FSDP frees its gathered weights in hooks that an interrupted forward pass would never reach.
         sharded: list[Any] = [module for module in self.model.modules() if hasattr(module, "reshard")]
-        found: list[Tensor] = []
+        found: list[_Taken] = []
 
         def keep(output: Any, masks: CallMasks) -> None:
-            activations, _ = _modules.split_output(output, self.module_name)
-            counted = masks.for_rows(activations)
-            rows = activations.clone() if counted is None else activations[counted]
-            found.append(rows.reshape(-1, activations.shape[-1]))
+            found.append(take(_modules.split_output(output, self.module_name)[0], masks))
             if not sharded:
                 raise _Collected
 
@@ -97,4 +106,4 @@ def collect(
         mask: called with the model's arguments, it returns [...] flags, true for the rows to keep. Rows that
             an `attention_mask` argument rules out are dropped as well.
     """
-    return _Activations(model, module_name, batches, mask)
+    return Activations(model, module_name, batches, mask)

@@ -102,6 +102,7 @@ class CallMasks(NamedTuple):
     given: tuple[GivenMask, ...] = ()  # from the outermost module inwards
     tokens: Tensor | None = None  # from the caller's function
     unclear: tuple[tuple[str, Tensor], ...] = ()  # arguments that may be masks, of either sense
+    token_ids: Tensor | None = None  # of the innermost model that was given some
 
     def for_rows(self, activations: Tensor) -> Tensor | None:
         """One flag for each row of `activations` [..., D], or None when all count."""
