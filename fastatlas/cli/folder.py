@@ -11,6 +11,7 @@ SUMMARY = "summary.json"
 LAYER = "layer"
 ROW_CHARTS = "row_charts.npy"
 PICTURES = ("nerve.png", "barcode.png", "overlap.png", "coordinates.png", "history.png")
+ROW_ANGLES, ANGLES_PICTURE = _IF_LOOPS = ("row_angles.npy", "loop_angles.png")
 
 
 def check(folder: Path, overwrite: bool) -> None:
@@ -18,7 +19,8 @@ def check(folder: Path, overwrite: bool) -> None:
     existing = _folders.nearest_existing(folder)
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise OSError(f"--out must be a folder that can be written to, and {existing} is not")
-    taken = [name for name in (SUMMARY, LAYER, ROW_CHARTS, *PICTURES) if os.path.lexists(folder / name)]
+    results = (SUMMARY, LAYER, ROW_CHARTS, *PICTURES, *_IF_LOOPS)
+    taken = [name for name in results if os.path.lexists(folder / name)]
     if taken and not overwrite:
         raise FileExistsError(
             f"{folder / taken[0]} already exists. Choose another --out, or pass --overwrite"
@@ -32,7 +34,8 @@ def staged(folder: Path, overwrite: bool) -> AbstractContextManager[Path]:
     def move_in(stage: Path) -> None:
         check(folder, overwrite)  # again, since the fit took time
         # The summary goes first and comes back last, so a folder that has one holds one whole run.
-        (folder / SUMMARY).unlink(missing_ok=True)
+        for name in (SUMMARY, *_IF_LOOPS):
+            (folder / name).unlink(missing_ok=True)
         for path in sorted(stage.iterdir(), key=lambda path: (path.name == SUMMARY, path)):
             if path.name == LAYER and (folder / LAYER).exists():
                 checkpoint.move_in(path, folder / LAYER)

@@ -2,22 +2,48 @@
 
 import json
 import textwrap
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import click
 import numpy as np
 from numpy.typing import NDArray
 
 from fastatlas import __version__
+from fastatlas.analysis import circular_coordinates, orientable
+from fastatlas.analysis.rows import main_charts
 from fastatlas.cli import folder
 from fastatlas.fitting import FitResult
+
+_ORIENTABLE = {True: "yes", False: "no", None: "can't tell: the charts' planes don't line up"}
+
+
+@contextmanager
+def _optional(what: str) -> Iterator[None]:
+    """For a part whose refusal must not cost the fit. That, and its warnings, become notes."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        warnings.filterwarnings("ignore", "The topology is not reliable")  # as the summary says
+        try:
+            yield
+        except ValueError as error:
+            click.echo(f"Note: no {what}: {error}", err=True)
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        click.echo(f"Note: {message}", err=True)
 
 
 def summarise(result: FitResult, seed: int, notes: list[str]) -> dict[str, Any]:
     layer, topology = result.layer, result.topology
+    is_orientable = None
+    with _optional("orientation"):
+        is_orientable = orientable(layer, topology)
     return {
         "betti": list(topology.betti),
         "reliable": topology.reliable,
+        "orientable": is_orientable,
         "warnings": list(topology.warnings),
         "notes": notes,
         "unexplained_variance": result.unexplained_variance,
@@ -48,6 +74,7 @@ def as_text(summary: dict[str, Any]) -> str:
     lines = [
         ("Betti numbers", f"{tuple(summary['betti'])}: pieces, loops, voids"),
         ("Reliable", "yes, independent covers agree" if summary["reliable"] else "no"),
+        ("Orientable", _ORIENTABLE[summary["orientable"]]),
         ("Unexplained variance", unexplained),
         (
             "Data",
@@ -65,7 +92,6 @@ def as_text(summary: dict[str, Any]) -> str:
 
 def save(result: FitResult, rows: NDArray[Any], summary: dict[str, Any], out: Path) -> None:
     from fastatlas import plots  # matplotlib is slow to load, and only this needs it
-    from fastatlas.plots._rows import main_charts
 
     layer = result.layer
     assert layer.overlap is not None
@@ -82,4 +108,11 @@ def save(result: FitResult, rows: NDArray[Any], summary: dict[str, Any], out: Pa
     )
     for name, figure in zip(folder.PICTURES, figures, strict=True):
         figure.savefig(out / name)
+    if summary["loops"]:
+        with _optional("angles"):
+            angles = circular_coordinates(layer, result.topology, rows).numpy()
+            angles[result.outliers] = np.nan
+            np.save(out / folder.ROW_ANGLES, angles)
+            picture = plots.angles(layer, rows, result.topology, outliers=result.outliers)
+            picture.savefig(out / folder.ANGLES_PICTURE)
     (out / folder.SUMMARY).write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")

@@ -1,53 +1,32 @@
 """Pictures of the rows themselves."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
+from numpy.typing import ArrayLike
 
-from fastatlas._arrays import as_table, as_tensor, is_table
-from fastatlas._modes import evaluating
+from fastatlas._arrays import as_tensor
+from fastatlas.analysis import circular_coordinates
+from fastatlas.analysis.rows import Rows, flattened, inspecting, main_charts
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.plots import _camera, _style
 from fastatlas.topology.persistence import Floats, Integers
 from fastatlas.topology.reading import Topology
 
-Rows = Tensor | NDArray[Any]
-
 _MAX_ROWS = 30_000  # more would only paint over these
 _MAX_VALUES = 10_000_000  # rows times columns, to bound the memory
-_BATCH = 2048
 _MAX_PANELS = 32
 
 
-def _batches(layer: AtlasAutoencoder, rows: Rows) -> Iterator[Tensor]:
-    for start in range(0, len(rows), _BATCH):
-        yield as_tensor(rows[start : start + _BATCH]).to(layer.enc_weight)
-
-
-def main_charts(layer: AtlasAutoencoder, rows: Rows) -> Integers:
-    """The chart with the largest weight for each of the rows [N, D]."""
-    with torch.no_grad(), evaluating(layer):
-        return torch.cat([layer.route(batch).main for batch in _batches(layer, rows)]).cpu().numpy()
-
-
 def _sample(layer: AtlasAutoencoder, data: Rows, outliers: ArrayLike) -> Floats:
-    if not is_table(data):
-        raise TypeError(
-            f"data must be a tensor or an array, got {type(data).__name__}. Convert it with numpy.asarray"
-        )
-    data = as_table(data)
-    if data.ndim < 2 or data.shape[-1] != layer.dim or 0 in data.shape:
-        raise ValueError(f"data must have a non-empty shape [..., {layer.dim}], got {list(data.shape)}")
-    flat = data if data.ndim == 2 else data.reshape(-1, layer.dim)
+    flat, leading = flattened(layer, "data", data)
+    if not leading or 0 in leading:
+        raise ValueError(f"data must have a non-empty shape [..., {layer.dim}], got {[*leading, layer.dim]}")
     inliers = np.delete(np.arange(flat.shape[0]), np.asarray(outliers, dtype=np.int64))
     n_rows = min(len(inliers), _MAX_ROWS, _MAX_VALUES // layer.dim)
     chosen = np.sort(np.random.default_rng(0).choice(inliers, n_rows, replace=False))
@@ -165,6 +144,43 @@ def nerve(
     return figure
 
 
+def angles(
+    layer: AtlasAutoencoder,
+    data: Rows,
+    topology: Topology,
+    *,
+    outliers: ArrayLike = (),
+    uniform: bool = False,
+    elevation: float = 44.0,
+) -> Figure:
+    """The rows of `data` [..., D], coloured by their `circular_coordinates`: a panel each for six loops.
+
+    The view, `outliers` and `elevation` are as in `nerve`.
+    """
+    rows = _sample(layer, data, outliers)
+    degrees = circular_coordinates(layer, topology, rows, uniform=uniform).rad2deg().numpy()
+    view = _camera.view(rows, [], elevation)
+    order = np.argsort(view[:, 2], kind="stable")
+    n_panels = min(degrees.shape[1], len(_style.LOOP_COLOURS))
+    n_columns, n_lines = min(n_panels, 3), -(-n_panels // 3)
+    doubt = " (not reliable)" if topology.reliable is False else ""
+    figure = _style.new_figure(4.2 * n_columns + 1, 3.6 * n_lines + 0.6, f"The angle around each loop{doubt}")
+    panels = figure.subplots(n_lines, n_columns, squeeze=False).ravel()
+    for axes in panels:
+        axes.set_axis_off()
+    for loop, axes in enumerate(panels[:n_panels]):
+        x, y, _ = view[order].T
+        dots = axes.scatter(x, y, c=degrees[order, loop], s=14, cmap="hsv", vmin=0, vmax=360, linewidths=0)
+        axes.set_aspect("equal", adjustable="datalim")
+        axes.set_title(f"loop {loop + 1} of {degrees.shape[1]}", color=_style.MUTED, fontsize=9)
+    bar = figure.colorbar(
+        dots, ax=list(panels), shrink=0.7, aspect=30, ticks=range(0, 361, 90), label="degrees"
+    )
+    bar.ax.spines[:].set_visible(False)
+    _style.quiet(bar.ax)
+    return figure
+
+
 def coordinates(
     layer: AtlasAutoencoder, data: Rows, *, outliers: ArrayLike = (), charts: Sequence[int] | None = None
 ) -> Figure:
@@ -181,13 +197,12 @@ def coordinates(
     if len(charts) == 0 or not all(0 <= chart < layer.n_charts for chart in charts):
         raise ValueError(f"charts must list numbers between 0 and {layer.n_charts - 1}, got {list(charts)}")
     codes, errors = np.zeros((len(rows), layer.chart_dim)), np.zeros(len(rows))
-    with torch.no_grad(), evaluating(layer):
+    with inspecting(layer):
         for chart in map(int, charts):
-            for start, batch in enumerate(_batches(layer, rows[owners == chart])):
-                members = np.flatnonzero(owners == chart)[start * _BATCH : (start + 1) * _BATCH]
-                code = layer.encode(batch, chart)
-                codes[members] = code.float().cpu().numpy()
-                errors[members] = (layer.decode(code, chart) - batch).float().norm(dim=-1).cpu().numpy()
+            own = as_tensor(rows[owners == chart]).to(layer.enc_weight)
+            local = layer.encode(own, chart)
+            codes[owners == chart] = local.float().cpu().numpy()
+            errors[owners == chart] = (layer.decode(local, chart) - own).float().norm(dim=-1).cpu().numpy()
 
     n_columns = min(len(charts), 8)
     n_lines = -(-len(charts) // n_columns)

@@ -9,6 +9,7 @@ import torch
 from click.testing import CliRunner
 from matplotlib.image import imread
 
+from benchmarks.analysis.measures import angle_errors
 from fastatlas import AtlasAutoencoder
 from fastatlas.cli import folder, main, results
 from tests.layer.helpers import make
@@ -55,6 +56,25 @@ def test_fit_writes_everything(tmp_path):
     for row in np.flatnonzero(charts >= 0):
         assert charts[row] == output.charts[row, output.alpha[row].argmax()]
     assert not list(tmp_path.rglob(".fastatlas*"))
+    angles = np.load(out / "row_angles.npy")
+    assert angles.shape == (600, 1) and np.array_equal(np.isnan(angles[:, 0]), charts < 0)
+    assert angle_errors(angles[charts >= 0], ANGLES[charts >= 0]).max() < 6
+    assert summary["orientable"] is True and imread(out / "loop_angles.png").std() > 0
+
+
+def test_a_shape_with_no_loop_leaves_no_earlier_angles(tmp_path):
+    for name in ("row_angles.npy", "loop_angles.png"):
+        (tmp_path / name).write_text("old")
+    assert "row_angles.npy already exists" in fit(tmp_path, "--out", tmp_path).stderr
+    report = fit(tmp_path, "--out", tmp_path, "--overwrite", rows=CIRCLE[ANGLES < 4]).stdout
+    assert "(1, 0, 0)" in report and "Orientable            yes" in report
+    assert not list(tmp_path.glob("*angles*"))
+
+
+def test_too_many_loops_for_angles_do_not_cost_the_fit(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastatlas.analysis.angles.MAX_LOOPS", 0)
+    assert "Note: no angles: angles are limited" in fit(tmp_path, "--out", tmp_path).stderr
+    assert (tmp_path / "summary.json").exists() and not list(tmp_path.glob("*angles*"))
 
 
 def test_results_are_replaced_only_on_request(tmp_path, monkeypatch):

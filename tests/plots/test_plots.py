@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.analysis.measures import angle_errors
 from fastatlas import AtlasAutoencoder, ops, plots, read_topology
 from fastatlas.fitting.result import Checkpoint
 from fastatlas.plots import _camera
@@ -52,6 +53,13 @@ def test_every_picture_renders_and_leaves_matplotlib_alone(options):
         figure.savefig(io.BytesIO(), dpi=30)
         assert figure.canvas.manager is None  # pyplot doesn't hold it
     assert dict.copy(matplotlib.rcParams) == settings
+
+
+def test_rows_are_coloured_by_their_angle():
+    layer, rows, topology = circle_atlas(3)
+    dots = plots.angles(layer, rows, topology).axes[0].collections[0]
+    x, y = np.asarray(dots.get_offsets()).T
+    assert angle_errors(np.radians(np.asarray(dots.get_array()))[:, None], np.arctan2(y, x)).max() < 6
 
 
 def test_panels_hold_the_charts_own_coordinates():

@@ -1,0 +1,139 @@
+"""An angle around each loop, for any row."""
+
+import math
+import warnings
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.sparse import csgraph
+from scipy.special import ndtr
+from torch import Tensor
+
+from fastatlas.analysis import pairing
+from fastatlas.analysis.rows import Rows, blocks, flattened, inspecting
+from fastatlas.analysis.turning import Turning, find_turning
+from fastatlas.layer import AtlasAutoencoder
+from fastatlas.ops import _frame
+from fastatlas.topology.persistence import Floats
+from fastatlas.topology.reading import Topology
+
+MAX_LOOPS = 64
+_KNOTS = 1024  # of the map that evens an angle out
+
+
+def circular_coordinates(
+    layer: AtlasAutoencoder, topology: Topology, x: Rows, *, uniform: bool = False
+) -> Tensor:
+    """The angle of each row of x [..., D] around each loop: [..., b1], in [0, 2 pi).
+
+    Column k goes once around `topology.nerve.loops()[k]`. Where it starts and which way it runs are
+    arbitrary, and the same for every x, so rows that the layer never saw can be compared with those it did.
+    Rows in another piece than a loop's get the angle 0.
+
+    Args:
+        layer: a fitted layer.
+        topology: what was read from that layer, such as `FitResult.topology`.
+        x: a tensor or an array, which may be memory-mapped. The result is on a tensor's device.
+        uniform: spread the fitted rows evenly around the circle, by the charts' masses in the layer's
+            tracker. By default, the angle advances with the distance along the loop.
+    """
+    pairing.check_pair(layer, topology)
+    table, leading = flattened(layer, "x", x)
+    masses = _masses(layer) if uniform else None
+    on_piece = _pieces_of_loops(topology, layer.n_charts)
+    with inspecting(layer):
+        places = pairing.chart_places(layer)
+        turning = find_turning(topology.nerve, places.cpu().double().numpy(), layer.chart_dim)
+        # A dead chart can still win a new row, and then its nearest live chart speaks for it.
+        speaker = np.arange(layer.n_charts)
+        if len(dead := np.setdiff1d(speaker, topology.charts)):
+            speaker[dead] = pairing.nearest_others(places, dead, topology.charts)
+        by_chart = [torch.as_tensor(values)[speaker].to(places) for values in (places, *turning, on_piece)]
+        found = [_turns(layer, block, *by_chart) for block in blocks(layer, table, len(on_piece.T))]
+    turns = torch.cat(found)
+    if (bad := turns.isnan().any(1)).any():
+        raise ValueError(f"x must be finite, got NaN, infinity or overflow in row {int(bad.nonzero()[0])}")
+    if masses is not None:
+        turns = _evened(turns, turning, masses[:, None] * on_piece)
+    angles = 2 * math.pi * turns
+    angles = torch.where(angles < 2 * math.pi, angles, 0)  # rounding can reach a whole turn
+    return angles.view(*leading, turns.shape[1]).to(x.device if isinstance(x, Tensor) else "cpu")
+
+
+def _masses(layer: AtlasAutoencoder) -> Floats:
+    overlaps = pairing.tracked_overlaps(layer)
+    if overlaps is None:
+        raise ValueError(
+            "uniform=True needs the charts' masses, and this layer has tracked no rows. Build it with "
+            "track_overlap=True and pass rows through it in training mode, or use uniform=False"
+        )
+    return overlaps.diagonal()
+
+
+def _pieces_of_loops(topology: Topology, n_charts: int) -> NDArray[np.bool_]:
+    """[m, b1]: whether a chart is in the same piece as a loop."""
+    nerve = topology.nerve
+    n_pieces, n_loops = nerve.betti()
+    if n_loops == 0:
+        raise ValueError(
+            f"topology must have a loop for an angle to go around, got the Betti numbers {topology.betti}"
+            + (", whose loops close up when they are run more than once" if topology.betti[1] else "")
+        )
+    if n_loops > MAX_LOOPS:
+        raise ValueError(f"angles are limited to {MAX_LOOPS} loops, and this topology has {n_loops:,}")
+    if n_loops != topology.betti[1]:
+        warnings.warn(
+            f"Only {n_loops} of the topology's {topology.betti[1]} loops can carry an angle. The others "
+            "close up when they are run more than once, as on a Klein bottle.",
+            stacklevel=3,
+        )
+    if n_pieces > 1:
+        warnings.warn(
+            f"The shape has {n_pieces} pieces. Each angle is 0 for the rows outside its own loop's piece.",
+            stacklevel=3,
+        )
+    graph = pairing.symmetric(n_charts, nerve.edges, np.ones(len(nerve.edges)))
+    pieces = csgraph.connected_components(graph, directed=False)[1]
+    return np.asarray(pieces[:, None] == pieces[[loop[0] for loop in nerve.loops()]])
+
+
+def _turns(
+    layer: AtlasAutoencoder,
+    x: Tensor,
+    places: Tensor,
+    turns: Tensor,
+    slopes: Tensor,
+    reach: Tensor,
+    on_piece: Tensor,
+) -> Tensor:
+    """[n, b1] in [0, 1], on the CPU: the circular mean of what the charts say, weighted by the gate.
+
+    A mean of points on the circle needs no path between the charts, so a soft gate may weigh any of them.
+    """
+    alpha, charts, main = layer.route(x)
+    rows = _frame.enter(x, layer.shift, layer.scale)
+    inside = (rows @ slopes.flatten(0, 1).T).unflatten(1, turns.shape) - (slopes * places[:, None]).sum(-1)
+    if charts is None:
+        charts = torch.arange(layer.n_charts, device=x.device)[None]
+    else:
+        inside = inside.take_along_dim(charts[..., None].long(), 1)
+    # A slope holds only as far as the chart's neighbours. And a soft gate places a row between the charts
+    # by itself, with less noise, so the slopes fade once no chart has half of the weight.
+    sureness = (2 * alpha.amax(1)).clamp(max=1).square()
+    inside = inside.clamp(-reach[charts], reach[charts]) * sureness[:, None, None]
+    phases, weights = 2 * math.pi * (turns[charts] + inside), alpha[..., None] * on_piece[charts]
+    mean = torch.atan2((weights * phases.sin()).sum(1), (weights * phases.cos()).sum(1))
+    mean = torch.where(rows.isfinite().all(1, keepdim=True), mean * on_piece[main], torch.nan)
+    return (mean / (2 * math.pi) % 1).cpu()
+
+
+def _evened(turns: Tensor, turning: Turning, masses: Floats) -> Tensor:
+    """`turns` [N, b1] through their own distribution: each chart's mass [m, b1], spread over its width."""
+    knots = np.linspace(0, 1, _KNOTS + 1)
+    columns = []
+    for column, middles, reach, mass in zip(turns.T, turning.turns.T, turning.reach.T, masses.T, strict=True):
+        widths = np.maximum(reach / 3, 1 / _KNOTS)
+        below = np.sum([ndtr((knots[:, None] + lap - middles) / widths) @ mass for lap in (-1, 0, 1)], axis=0)
+        columns.append(np.interp(column.numpy(), knots, (below - below[0]) / (below[-1] - below[0])))
+    return torch.from_numpy(np.column_stack(columns)).to(turns)

@@ -1,0 +1,80 @@
+import copy
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastatlas import orientable
+from tests.analysis.helpers import atlas, shape_atlas
+
+TRUTH = {
+    "cylinder": True,
+    "Mobius band": False,
+    "torus": True,
+    "Klein bottle": False,
+    "sphere": True,
+    "projective plane": False,
+}
+
+
+@functools.cache
+def surface(name):
+    return shape_atlas(name, 150)[:2]
+
+
+def copied(name):
+    layer, topology = surface(name)
+    return copy.deepcopy(layer).requires_grad_(False), topology
+
+
+@pytest.mark.parametrize("name", TRUTH)
+def test_surfaces(name):
+    assert orientable(*surface(name)) is TRUTH[name]
+
+
+@pytest.mark.parametrize("name", ["cylinder", "Mobius band"])
+def test_a_soft_routed_gate(name):
+    assert orientable(*shape_atlas(name, 80, seed=1, softness=1.0, top_k=8)[:2]) is TRUTH[name]
+
+
+@given(st.sampled_from(["cylinder", "Mobius band"]), st.integers(0, 1000), st.integers(0, 5))
+def test_neither_a_charts_own_axes_nor_a_few_stray_charts_matter(name, seed, n_stray):
+    layer, topology = copied(name)
+    generator = torch.Generator().manual_seed(seed)
+    flips = torch.randint(2, (150, 2), generator=generator) * 2 - 1
+    layer.enc_weight.mul_(flips[:, :, None])
+    layer.enc_weight[:n_stray] = torch.linalg.qr(torch.randn(n_stray, 3, 2, generator=generator)).Q.mT
+    layer.dec_weight.copy_(layer.enc_weight.mT)
+    assert orientable(layer, topology) is TRUTH[name]
+
+
+def test_a_strip_whose_twist_cannot_be_followed_is_not_called_orientable():
+    layer, topology = copied("Mobius band")
+    x, y, _ = (layer.row_origin * layer.scale + layer.shift).T
+    layer.enc_weight[torch.atan2(y, x).abs() < 0.45] = 0
+    assert orientable(layer, topology) is None
+
+
+def test_planes_in_a_solid_cloud_say_nothing():
+    rows = np.random.default_rng(0).normal(size=(3000, 5))
+    assert orientable(*atlas(rows, 40, 2)) is None
+    assert orientable(*atlas(rows, 40, 5)) is True
+    assert orientable(*atlas(rows, 1, 2)) is None
+
+
+@pytest.mark.parametrize("name", ["circle", "figure-eight", "crossing circles", "two circles"])
+def test_no_curve_is_called_twisted(name):
+    answer = orientable(*shape_atlas(name, 40)[:2])
+    assert answer is True or (answer is None and name in ("figure-eight", "crossing circles"))
+
+
+def test_doubtful_topologies():
+    layer, topology = surface("cylinder")
+    with pytest.warns(UserWarning, match="not reliable"):
+        orientable(layer, dataclasses.replace(topology, reliable=False))
+    with pytest.raises(ValueError, match="read from this layer"):
+        orientable(layer, surface("Mobius band")[1])
