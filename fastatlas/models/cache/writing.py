@@ -114,7 +114,6 @@ class _Writer:
         path = shard_path(self.folder, len(self.shards))
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            remove_scratch(self.folder)
             if self.is_new:
                 self.write_manifest(None)
             with staged(self.folder) as stage:
@@ -162,6 +161,7 @@ def cache_activations(
     writer, remaining = _Writer(as_path("folder", folder), settings, shard_bytes), iter(batches)
     sequence_first = any(level.sequence_first for level in activations.calls.levels)
     writer.skip_finished(remaining)
+    remove_scratch(writer.folder)
     try:
         for batch in remaining:
             take = functools.partial(label, first_sequence=writer.n_sequences, sequence_first=sequence_first)

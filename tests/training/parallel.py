@@ -1,0 +1,81 @@
+"""What must hold of `train` under torchrun, at any world size. The program starts no process group."""
+
+import copy
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.training.helpers import Crash, blank, circle, crash_at, quick, same
+
+RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+X = circle(1001)
+
+
+def everyones(value):
+    values = [None] * SIZE
+    dist.all_gather_object(values, value)
+    return values
+
+
+def the_same_rows_are_shared_out():
+    layer, seen, logs = blank(), [], []
+    layer.register_forward_pre_hook(lambda layer, inputs: seen.extend(inputs[:1] if layer.training else ()))
+    result = quick(layer, X, on_log=logs.append, validation=X[:99])
+    rows = torch.cat(everyones(torch.cat(seen)))
+    assert torch.equal(rows[:, 0].sort().values, X[:, 0].sort().values) and result.rows == len(X)
+    assert all(same(layer, other) for other in everyones(layer.from_pretrained(saved(layer))))
+    assert everyones(result) == [result] * SIZE and logs == (list(result.history) if RANK == 0 else [])
+    error = (layer.eval()(X[:99]).detach() - X[:99]).square().sum(1).mean()
+    assert result.history[-1]["validation_reconstruction"] == pytest.approx(float(error), rel=1e-4)
+
+
+def saved(layer):
+    layer.save_pretrained(folder := Path(sys.argv[1], f"layer-{RANK}"))
+    return folder
+
+
+def uneven_batches_give_the_step_of_one_process():
+    x, layer = X[:200].double(), blank(dtype=torch.float64)
+    layer.initialize(x)
+    for weight in layer.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    alone, options = copy.deepcopy(layer), {"steps": 5, "batch_size": 200, "revive_every": 0}
+    quick(alone, x, distributed=False, **options)
+    for cuts in ([170, 190], [200, 200]):  # and some ranks with no rows at all
+        quick(together := copy.deepcopy(layer), [x.tensor_split(cuts[: SIZE - 1])[RANK]], **options)
+        torch.testing.assert_close(dict(together.named_parameters()), dict(alone.named_parameters()))
+        torch.testing.assert_close(together.overlap.compute(), alone.overlap.compute())
+
+
+def uneven_data_resumes():
+    sizes = [1000, 330, 650][:SIZE]
+    own = circle(sizes[RANK], seed=RANK)
+    for name, data in {"stream": lambda: iter(own.split(70)), "rows": lambda: own}.items():
+        expected = quick(unbroken := blank(), data(), log_every=1)
+        assert expected.rows == sum(sizes) and expected.history[-1]["step"] == expected.steps
+        options = {"checkpoint_dir": Path(sys.argv[1], name), "checkpoint_every": 3, "log_every": 1}
+        for step in (5, 20):
+            with pytest.raises(Crash if RANK == 0 else RuntimeError):
+                quick(blank(), data(), on_log=crash_at(step), **options)
+        result = quick(layer := blank(), data(), **options)
+        assert same(layer, unbroken) and result.history == expected.history and result.resumed_from == 18
+    with pytest.raises(ValueError, match=f"world size = {SIZE}, got 1"):
+        quick(blank(), own, distributed=False, **options)
+
+
+def one_ranks_bad_rows_stop_all():
+    for data in ([X, X * (torch.nan if RANK == 1 else 1)], X[:, : 4 if RANK == 1 else 5]):
+        with pytest.raises(ValueError if RANK == 1 else RuntimeError, match="data must"):
+            quick(blank(), data)
+
+
+if __name__ == "__main__":
+    the_same_rows_are_shared_out()
+    uneven_batches_give_the_step_of_one_process()
+    uneven_data_resumes()
+    one_ranks_bad_rows_stop_all()
+    print("passed")
