@@ -85,7 +85,8 @@ def train(
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
             like = layer.enc_weight.new_empty(0, layer.dim)
             rows = shuffler(data, like, settings.window_rows, settings.sample_rows, settings.seed, ranks)
-            checkpoints = folder and Checkpoints(folder, _identity(layer, settings, rows, ranks), ranks)
+            identity = _identity(layer, settings, rows, ranks)
+            checkpoints = None if folder is None else Checkpoints(folder, identity, ranks)
             held_out = None if validation is None else _held_out(validation, like, ranks)
             every = checkpoint_every or _CHECKPOINT_EVERY
             watching = Watching(held_out, on_log, log_every, checkpoints, every, progress)

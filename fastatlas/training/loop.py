@@ -131,7 +131,9 @@ class Run:
     def _distribute(self) -> None:
         wrap: Any = nn.parallel.DistributedDataParallel
         is_renamed = "forward_sync_buffers" in inspect.signature(wrap).parameters
-        self.model = wrap(self.layer, **{"forward_sync_buffers" if is_renamed else "broadcast_buffers": False})
+        self.model = wrap(
+            self.layer, **{"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+        )
         # DDP lays its buckets out anew after one step, which changes the order of its sums. With that behind
         # it, the first step after a resume adds up as it did in the unbroken run.
         with evaluating(self.layer):
@@ -167,7 +169,7 @@ class Run:
                 batch, output, chart_weight=settings.chart_weight, entropy_weight=settings.entropy_weight
             )
             # In the frame's units, so that Adam's epsilon means the same for all data.
-            loss.total.backward((weight / self.layer.scale.square()).to(loss.total))
+            (loss.total * (weight / self.layer.scale.square())).backward()
         torch.clear_autocast_cache()  # of weights that the step is about to change
 
     @contextlib.contextmanager

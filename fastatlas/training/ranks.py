@@ -77,5 +77,5 @@ def join(device: torch.device, distributed: bool) -> Ranks:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dist.init_process_group(dist.get_default_backend_for_device(device))
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
     return Ranks(device, distributed and dist.is_initialized())
