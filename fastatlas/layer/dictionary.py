@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fastatlas import _checks, reference
+from fastatlas import _checks, ops
 from fastatlas._precision import at_least_float32
 
 # A new feature's encoder, as a multiple of its unit decoder. At 1, a row's k features would overshoot it.
@@ -59,8 +59,13 @@ class Dictionary(nn.Module):
         residual = x - base
         if mask is not None:
             residual = torch.where(mask[..., None], residual, 0)
-        rows, values, indices = reference.top_features(
-            residual * scale.reciprocal(), self.enc_weight, self.enc_bias, self.dec_weight, top_k=self.top_k
+        rows, values, indices = ops.top_features(
+            residual * scale.reciprocal(),
+            self.enc_weight,
+            self.enc_bias,
+            self.dec_weight,
+            top_k=self.top_k,
+            backend=backend,
         )
         x_hat = torch.addcmul(base, rows, scale).to(mixed.dtype)
         if mask is not None:

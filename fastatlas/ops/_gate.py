@@ -137,9 +137,7 @@ def weigh(
     weight, bias, temperature, mask, centre, scale = terms
     _checks.gate(x, weight, bias, top_k)
     n_charts, dim = weight.shape
-    # Either tensor's dtype may rule a backend out.
-    awkward = weight if x.dtype != torch.float64 and weight.dtype in (torch.float64, torch.bfloat16) else x
-    chosen = backends.choose(backend, awkward, n_charts, 1, dim, routed=True)
+    chosen = backends.choose(backend, backends.more_demanding(x, weight), n_charts, 1, dim, routed=True)
     if chosen == "reference":
         rows = x if centre is None or scale is None else _frame.enter(x, centre, scale, mask)
         weight, bias = as_affine(terms)

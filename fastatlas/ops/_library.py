@@ -25,6 +25,7 @@ _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     bool: "bool",
+    int: "int",
     float: "float",
     str: "str",
     int | None: "int?",

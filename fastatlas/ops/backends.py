@@ -97,7 +97,7 @@ def _warn_once(backend: str, obstacle: str, cost: str) -> None:
         _warned.add(obstacle)
         warnings.warn(
             f'fastatlas is using its slow reference backend in place of "{backend}": {obstacle}. {cost}',
-            stacklevel=5,
+            stacklevel=6,
         )
 
 
@@ -105,27 +105,50 @@ def choose(
     backend: str, rows: Tensor, n_charts: int, chart_dim: int = 1, dim: int = 1, *, routed: bool = False
 ) -> str:
     """Resolve "auto" for `rows`' device and dtype. A named backend is returned, or raises."""
+    held = (
+        ("[N, m] logits and [N, k, D] outputs", n_charts + dim)
+        if routed
+        else ("[N, m, D] outputs", n_charts * dim)
+    )
+    return _choose(backend, rows, _size_obstacle(n_charts, chart_dim, dim, routed), *held)
+
+
+def choose_for_features(backend: str, rows: Tensor, weight: Tensor) -> str:
+    """`choose`, for the features whose encoders are `weight` [F, D]."""
+    n_features, dim = weight.shape
+    too_large = None
+    if (
+        dim > interface.MAX_DIM
+        or n_features > interface.MAX_FEATURES
+        or n_features * dim > interface.MAX_FEATURE_WEIGHTS
+    ):
+        too_large = (
+            f"it takes up to D = {interface.MAX_DIM} and F = {interface.MAX_FEATURES} with F D below 2^31, "
+            f"got D = {dim} and F = {n_features}"
+        )
+    return _choose(backend, more_demanding(rows, weight), too_large, "[N, F] values", n_features)
+
+
+def more_demanding(rows: Tensor, weight: Tensor) -> Tensor:
+    """Of two tensors that need not share a dtype, the one that may rule a backend out."""
+    return weight if rows.dtype != torch.float64 and weight.dtype in (torch.float64, torch.bfloat16) else rows
+
+
+def _choose(backend: str, rows: Tensor, too_large: str | None, held: str, width: int) -> str:
+    """The reference would hold `held`, which takes `width` floats a row."""
     _checks.one_of("backend", backend, BACKENDS)
     if backend == "reference":
         return backend
     fused = backend if backend != "auto" else "triton" if rows.is_cuda else "cpu"
     unfit = _call_obstacle(fused, rows)
-    obstacle = unfit or _size_obstacle(n_charts, chart_dim, dim, routed) or _MISSING[fused]
+    obstacle = unfit or too_large or _MISSING[fused]
     if obstacle is None:
         return fused
     if backend != "auto":
         raise RuntimeError(f'backend="{backend}" cannot run this call: {obstacle}.{ADVICE}')
     if not unfit:  # the caller chose the device and the dtype, but cannot see this coming
-        held, width = (
-            ("[N, m] logits and [N, k, D] outputs", n_charts + dim)
-            if routed
-            else ("[N, m, D] outputs", n_charts * dim)
-        )
-        _warn_once(
-            fused,
-            obstacle,
-            f"That holds {held} in memory, at least {4 * width / 1e3:,.1f} MB for each 1,000 rows.",
-        )
+        cost = f"That holds {held} in memory, at least {4 * width / 1e3:,.1f} MB for each 1,000 rows."
+        _warn_once(fused, obstacle, cost)
     return "reference"
 
 

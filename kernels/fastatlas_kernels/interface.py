@@ -21,6 +21,8 @@ MAX_DIM = 16_384
 MAX_CHARTS = 4_096
 MAX_ROUTED_CHARTS = 32_768
 MAX_CHART_DIM = 128
+MAX_FEATURES = 2**20
+MAX_FEATURE_WEIGHTS = 2**31 - 1  # F D, since the GPU's gate finds a row of weights by a 32-bit offset
 # A chart this far below a row's best logit has a weight under 2e-22, which becomes exactly 0. Left alone,
 # such weights and their gradients turn subnormal, and a CPU multiplies those many times more slowly.
 NEGLIGIBLE_LOGIT = -50.0
@@ -33,6 +35,14 @@ class Weights(NamedTuple):
     enc_bias: Tensor
     dec_weight: Tensor
     dec_bias: Tensor
+
+
+class Features(NamedTuple):
+    """The parameters of F features, in one of x's three dtypes, or their gradients."""
+
+    enc_weight: Tensor  # [F, D]
+    enc_bias: Tensor  # [F]
+    dec_weight: Tensor  # [F, D]
 
 
 class Frame(NamedTuple):
@@ -104,6 +114,17 @@ def gate_gradients(x: Tensor, weight: Tensor, need_grad_x: bool) -> tuple[Tensor
     )
 
 
+def feature_outputs(x: Tensor, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Allocate what `features_forward` returns."""
+    pairs = x.shape[0], top_k
+    return x.new_empty(x.shape), x.new_empty(pairs), x.new_empty(pairs, dtype=torch.int64)
+
+
+def feature_gradients(x: Tensor, weights: Features, need_grad_x: bool) -> tuple[Tensor, Features]:
+    """Allocate what `features_backward` returns."""
+    return x.new_empty(x.shape if need_grad_x else 0), Features(*(w.new_empty(w.shape) for w in weights))
+
+
 class Kernels(Protocol):
     def gate_forward(
         self, x: Tensor, gate: Gate, top_k: int | None, with_entropy: bool, keep_x: bool
@@ -161,6 +182,21 @@ class Kernels(Protocol):
         frame: Frame | None = None,
     ) -> tuple[Tensor, Tensor, Weights]:
         """Return contiguous gradients of x ([0] unless needed), alpha and the weights, in their dtypes."""
+
+    def features_forward(self, x: Tensor, weights: Features, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
+        """For float32 x, return float32 y [N, D] and values [N, k], and indices in a routed gate's order."""
+
+    def features_backward(
+        self,
+        grad_y: Tensor,
+        grad_values: Tensor | None,
+        x: Tensor,
+        weights: Features,
+        values: Tensor,
+        indices: Tensor,
+        need_grad_x: bool,
+    ) -> tuple[Tensor, Features]:
+        """Return the gradients of x ([0] unless needed) and the weights, in their dtypes."""
 
     def overlap_forward(self, alpha: Tensor) -> Tensor:
         """Return the float64 [m, m] sum over rows of min(alpha_i, alpha_j), exactly symmetric."""

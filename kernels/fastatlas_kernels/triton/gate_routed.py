@@ -1,7 +1,8 @@
 """The routed gate, which never holds [N, m].
 
 `select` keeps each row's best logits in registers as the charts go by. When the row tiles are too few to fill
-the GPU, programs share out the charts. `rank` orders the survivors and takes their softmax.
+the GPU, programs share out the charts. `rank` orders the survivors and takes their softmax or, with `P.relu`,
+rectifies them into the values of features.
 
 A key is a logit's bits, arranged to sort as it does, above the chart's index inverted. So the larger key is
 the larger logit or, in a tie, the earlier chart. NaN ranks as infinity.
@@ -13,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastatlas_kernels.interface import Gate
-from fastatlas_kernels.triton.blocks import counted_rows, row_span, span
+from fastatlas_kernels.triton.blocks import activate, counted_rows, row_span, span
 from fastatlas_kernels.triton.config import Problem, Tile, cdiv, power_of_two, tile_for
 from fastatlas_kernels.triton.gate_blocks import copy_rows, find_logits, softmax_in_place
 
@@ -111,9 +112,10 @@ def rank_kernel(
             best = tl.maximum(best, tl.where(keys < ceiling[:, None], keys, _LOWEST))
         ceiling = tl.max(best, 1)
         most = tl.where(slot == 0, _logit_of(ceiling), most)
-        tl.store(alpha + rows * P.width + slot, _logit_of(ceiling), live)
+        tl.store(alpha + rows * P.width + slot, activate(_logit_of(ceiling), P), live)
         tl.store(charts + rows * P.width + slot, tl.where(counted, (ceiling & _INDEX) ^ _INDEX, slot), live)
-    softmax_in_place(alpha, entropy, rows, live, counted, most, P, KEPT)
+    if not P.relu:
+        softmax_in_place(alpha, entropy, rows, live, counted, most, P, KEPT)
 
 
 def routed_gate(

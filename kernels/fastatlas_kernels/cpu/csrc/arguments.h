@@ -83,6 +83,20 @@ struct GateBackward : GateInputs {
   void *grad_weight, *grad_bias;
 };
 
+// The encoder is a routed gate on float32 rows, whose alpha and charts are the values and their indices.
+struct FeaturesForward : GateForward {
+  void* dec_weight;  // [F, D]
+  float* y;          // [N, D]
+};
+
+struct FeaturesBackward : GateInputs {
+  void* dec_weight;
+  const float* grad_y;
+  const float* grad_values;  // [N, k], or null
+  float* grad_x;             // [N, D], or null
+  void *grad_enc_weight, *grad_enc_bias, *grad_dec_weight;
+};
+
 // A whole layer in inference. Its alpha and charts are not wanted, and are given as null.
 struct LayerForward {
   GateForward gate;

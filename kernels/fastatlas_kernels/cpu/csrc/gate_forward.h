@@ -22,8 +22,12 @@ inline Team team_for(const GateInputs& in, Index n_threads) {
 
 class GateForwardKernel {
  public:
-  GateForwardKernel(const GateForward& in, Index n_threads)
+  // What becomes of the logits. Rectified ones are the values of features, and take no mask.
+  enum class Weights { kSoftmax, kRectified };
+
+  GateForwardKernel(const GateForward& in, Index n_threads, Weights weights = Weights::kSoftmax)
       : in_(in),
+        weights_(weights),
         team_(team_for(in, n_threads)),
         weight_{in.weight, in.weight_type},
         n_tiles_(ceil_div(in.n_rows, kTile)),
@@ -184,6 +188,11 @@ class GateForwardKernel {
   void weigh(Range rows, Index width, float* logits, const Taker& take) const {
     const RowFlags flags(in_.mask, rows);
     for (Index r = 0; r < rows.count; r += kLanes) {
+      if (weights_ == Weights::kRectified) {
+        for (float* at = logits + r; at < logits + width * kTile; at += kTile)
+          store(at, larger(Vec{}, load(at)));
+        continue;
+      }
       const Vec entropy = softmax(logits + r, width, load(flags.counts + r));
       if (in_.entropy) store_first(in_.entropy + rows.first + r, entropy, rows.count - r);
     }
@@ -191,6 +200,7 @@ class GateForwardKernel {
   }
 
   const GateForward& in_;
+  const Weights weights_;
   const Team team_;
   const Array weight_;
   const Index n_tiles_;

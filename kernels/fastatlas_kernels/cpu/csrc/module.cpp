@@ -3,6 +3,7 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include "features.h"
 #include "gate_backward.h"
 #include "layer.h"
 #include "overlap.h"
@@ -66,6 +67,8 @@ PyMethodDef methods[] = {
     {"gate_backward", call<GateBackward, run<GateBackwardKernel>>, METH_VARARGS, nullptr},
     {"mix_forward", call<MixForward, mix_forward>, METH_VARARGS, nullptr},
     {"mix_backward", call<MixBackward, mix_backward>, METH_VARARGS, nullptr},
+    {"features_forward", call<FeaturesForward, features_forward>, METH_VARARGS, nullptr},
+    {"features_backward", call<FeaturesBackward, run<FeaturesBackwardKernel>>, METH_VARARGS, nullptr},
     {"layer_forward", call<LayerForward, layer_forward>, METH_VARARGS, nullptr},
     {"overlap_forward", call<OverlapForward, overlap_forward>, METH_VARARGS, nullptr},
     {"overlap_backward", call<OverlapBackward, overlap_backward>, METH_VARARGS, nullptr},
