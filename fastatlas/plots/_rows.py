@@ -161,6 +161,7 @@ def angles(
     degrees = circular_coordinates(layer, topology, rows, uniform=uniform).rad2deg().numpy()
     view = _camera.view(rows, [], elevation)
     order = np.argsort(view[:, 2], kind="stable")
+    (x, y, _), strength = view[order].T, 0.08 + 0.92 * _camera.visibility(view)[order]
     n_panels = min(degrees.shape[1], len(_style.LOOP_COLOURS))
     n_columns, n_lines = min(n_panels, 3), -(-n_panels // 3)
     doubt = " (not reliable)" if topology.reliable is False else ""
@@ -169,8 +170,8 @@ def angles(
     for axes in panels:
         axes.set_axis_off()
     for loop, axes in enumerate(panels[:n_panels]):
-        x, y, _ = view[order].T
-        dots = axes.scatter(x, y, c=degrees[order, loop], s=14, cmap="hsv", vmin=0, vmax=360, linewidths=0)
+        dots = axes.scatter(x, y, c=degrees[order, loop], s=24, cmap="hsv", vmin=0, vmax=360, linewidths=0)
+        dots.set_alpha(strength)
         axes.set_aspect("equal", adjustable="datalim")
         axes.set_title(f"loop {loop + 1} of {degrees.shape[1]}", color=_style.MUTED, fontsize=9)
     bar = figure.colorbar(

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse, stats
 
-from benchmarks.analysis.measures import angle_errors
+from examples.angle_errors import angle_errors
 from fastatlas import AtlasAutoencoder, Nerve, circular_coordinates, read_topology
 from fastatlas.analysis import forms
 from tests.analysis.helpers import atlas, ring, shape_atlas

@@ -9,7 +9,7 @@ import torch
 from click.testing import CliRunner
 from matplotlib.image import imread
 
-from benchmarks.analysis.measures import angle_errors
+from examples.angle_errors import angle_errors
 from fastatlas import AtlasAutoencoder
 from fastatlas.cli import folder, main, results
 from tests.layer.helpers import make

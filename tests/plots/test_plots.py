@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.analysis.measures import angle_errors
+from examples.angle_errors import angle_errors
 from fastatlas import AtlasAutoencoder, ops, plots, read_topology
 from fastatlas.fitting.result import Checkpoint
 from fastatlas.plots import _camera
