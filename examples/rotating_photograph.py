@@ -1,9 +1,9 @@
-"""A photograph that turns through a full circle traces one loop in DINOv2's class token.
+"""Recover the angle of a rotating photograph from the loop that it traces in DINOv2's class token.
 
     python -m examples.rotating_photograph [rotating_photograph.png]
 
-It needs `transformers`, and downloads facebook/dinov2-small. The atlas is never told the angles; the picture
-uses them to show that the loop it finds is the rotation.
+It needs `transformers`, and downloads facebook/dinov2-small. The atlas is never told the angles. They
+serve only to choose where the recovered angle starts and which way it runs, and to measure its error.
 """
 
 import sys
@@ -16,6 +16,7 @@ from torch import Tensor
 
 import fastatlas
 from examples import dinov2_setup
+from examples.angle_errors import aligned, angle_errors
 
 MODULE = "encoder.layer.5"  # the sixth block of twelve
 N_THUMBNAILS = 12
@@ -25,34 +26,26 @@ def class_token(pixels: Tensor) -> Tensor:
     return (torch.arange(1 + dinov2_setup.GRID**2) == 0).expand(len(pixels), -1)
 
 
-def draw(features: Tensor, result: fastatlas.FitResult) -> Figure:
-    figure = Figure(figsize=(11, 5.6), dpi=100, layout="constrained")
+def draw(result: fastatlas.FitResult, found: np.ndarray, errors: np.ndarray) -> Figure:
+    figure = Figure(figsize=(11, 5.4), dpi=90, layout="constrained")
     figure.suptitle(f"DINOv2 on a rotating photograph: Betti numbers {result.topology.betti}", fontsize=14)
     figure.supxlabel(dinov2_setup.CREDIT, fontsize=8, color="grey")
-    cloud, wheel = figure.subplots(1, 2)
-    for axes in (cloud, wheel):
-        axes.set_aspect("equal", adjustable="box" if axes is wheel else "datalim")
-        axes.set_axis_off()
+    wheel, against = figure.subplots(1, 2)
 
-    with torch.no_grad():
-        alpha = result.layer(features, return_details=True).alpha.numpy()
-    centred = (features - features.mean(0)).numpy()
-    projected = centred @ np.linalg.svd(centred, full_matrices=False)[2][:2].T
-    turns = np.radians(dinov2_setup.ANGLES)
-    on_wheel = np.column_stack([-np.sin(turns), np.cos(turns)])
-    for axes, points in ((cloud, projected), (wheel, on_wheel)):
-        places = alpha.T @ points / alpha.sum(0).clip(1e-12)[:, None]  # each chart, at the mean of its rows
-        axes.scatter(*points.T, c=turns, cmap="hsv", s=70, alpha=0.25, linewidths=0)
-        for edge in result.topology.nerve.edges:
-            axes.plot(*places[edge].T, color="grey", linewidth=0.7)
-        for loop in result.topology.nerve.loops():
-            axes.plot(*places[[*loop, loop[0]]].T, "o-", color="#22303c", markersize=4, linewidth=1.6)
-    for k in range(0, len(turns), len(turns) // N_THUMBNAILS):
-        thumbnail = OffsetImage(np.asarray(dinov2_setup.view(dinov2_setup.ANGLES[k])), zoom=0.38)
-        wheel.add_artist(AnnotationBbox(thumbnail, tuple(1.38 * on_wheel[k]), frameon=False))
-    wheel.set(xlim=(-1.65, 1.65), ylim=(-1.65, 1.65))
-    cloud.set_title(f"The loop, on 2 of {features.shape[1]} principal axes", fontsize=11)
-    wheel.set_title("The same charts, placed at their rows' true angles", fontsize=11)
+    on_wheel = np.column_stack([-np.sin(found), np.cos(found)])
+    wheel.scatter(*on_wheel.T, c=dinov2_setup.ANGLES, cmap="hsv", s=60, linewidths=0)
+    for k in range(0, len(found), len(found) // N_THUMBNAILS):
+        thumbnail = OffsetImage(np.asarray(dinov2_setup.view(dinov2_setup.ANGLES[k])), zoom=0.36)
+        wheel.add_artist(AnnotationBbox(thumbnail, tuple(1.36 * on_wheel[k]), frameon=False))
+    wheel.set(xlim=(-1.6, 1.6), ylim=(-1.6, 1.6), aspect="equal", title="Each view, at its recovered angle")
+    wheel.set_axis_off()
+
+    against.axline((0, 0), slope=1, color="lightgrey", zorder=0)
+    against.scatter(dinov2_setup.ANGLES, np.degrees(found), c=dinov2_setup.ANGLES, cmap="hsv", s=8)
+    ticks = range(0, 361, 90)
+    against.set(xlabel="true angle", ylabel="recovered angle", xticks=ticks, yticks=ticks, aspect="equal")
+    against.set_title(f"Error: median {np.median(errors):.1f}°, largest {errors.max():.1f}°")
+    against.spines[["top", "right"]].set_visible(False)
     return figure
 
 
@@ -64,7 +57,11 @@ def main(path: str = "rotating_photograph.png") -> None:
     print(f"Unexplained variance {result.unexplained_variance:.4f}, with {result.layer.n_charts} charts")
     for warning in result.topology.warnings:
         print(warning)
-    draw(features, result).savefig(path)
+    angles = fastatlas.circular_coordinates(result.layer, result.topology, features).numpy()
+    truth = np.radians(dinov2_setup.ANGLES)
+    errors = angle_errors(angles, truth)
+    print(f"The angle's error: median {np.median(errors):.1f} degrees, largest {errors.max():.1f}")
+    draw(result, aligned(angles, truth), errors).savefig(path)
 
 
 if __name__ == "__main__":
