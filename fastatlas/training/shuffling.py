@@ -150,6 +150,10 @@ class _Indexed(Shuffler):
             yield Window(len(span), n_own - span.stop, functools.partial(load, span.start, span.stop))
 
     def sample(self) -> Tensor:
+        return self._sample
+
+    @functools.cached_property
+    def _sample(self) -> Tensor:
         chosen = self._rng().choice(self.n_rows, min(self.sample_rows, self.n_rows), replace=False)
         return self._read(np.sort(chosen))
 

@@ -30,6 +30,7 @@ from fastatlas.models.cache.reading import (
 )
 
 _WEIGHTS_COMPARED = 64  # of each parameter: enough to tell models apart, without reading gigabytes
+_MOST_RESERVED = 1 << 28  # bytes for a shard's rows, before they come
 _ELSEWHERE = "Use another folder, or delete this one."
 
 
@@ -69,8 +70,11 @@ class _Writer:
         self.shards = [read_contents(path) for path in paths]
         self.n_sequences = sum(shard.n_sequences for shard in self.shards)
         self.form = (self.shards[0].dim, self.shards[0].dtype) if self.shards else None
-        self.pending: list[tuple[Labelled, str]] = []  # each with the digest of the inputs so far
-        self.pending_bytes, self.digest = 0, ""
+        # The next shard: each batch's labels, its context, and the digest of the inputs so far. The rows
+        # share one buffer; allocated one by one among the model's temporaries, they would fragment the heap.
+        self.pending: list[tuple[list[Tensor], Tensor, str]] = []
+        self.buffer: Tensor | None = None
+        self.pending_rows, self.pending_bytes, self.digest = 0, 0, ""
 
     def skip_finished(self, batches: Iterator[Any]) -> None:
         for index, shard in enumerate(self.shards):
@@ -89,27 +93,36 @@ class _Writer:
                 f"the activations must have D = {self.form[0]} and dtype {self.form[1]} in every batch, "
                 f"got {rows.shape[1]} and {rows.dtype}"
             )
-        if not rows.isfinite().all():
+        if len(rows) and not all(end.isfinite() for end in rows.aminmax()):
             row = int((~rows.isfinite()).any(1).nonzero()[0])
             raise ValueError(
                 f"the activations must be finite, got NaN or infinity in sequence "
                 f"{labelled.shard.sequences[row]} at position {labelled.shard.positions[row]}"
             )
+        start, end = self.pending_rows, self.pending_rows + len(rows)
+        if self.buffer is None or end > len(self.buffer):
+            earlier = rows[:0] if self.buffer is None else self.buffer[:start]
+            room = min(self.shard_bytes, _MOST_RESERVED) // (rows.shape[1] * rows.element_size())
+            self.buffer = rows.new_empty(2 * max(end, room), rows.shape[1])
+            self.buffer[:start] = earlier
+        self.buffer[start:end] = rows
         self.digest = _digest(self.digest, batch)
-        self.pending.append((labelled, self.digest))
-        self.n_sequences += len(labelled.context)
+        self.pending.append(([*labelled.shard[1:]], labelled.context, self.digest))
+        self.pending_rows, self.n_sequences = end, self.n_sequences + len(labelled.context)
         self.pending_bytes += sum(part.nbytes for part in (*labelled.shard, labelled.context))
         if self.pending_bytes >= self.shard_bytes:
             self.flush()
 
     def flush(self) -> None:
-        pending, self.pending, self.pending_bytes = self.pending, [], 0
-        if not pending:
+        if self.buffer is None or not self.pending:
             return
-        batches = [labelled for labelled, _ in pending]
-        tensors = {name: torch.cat([getattr(b.shard, name) for b in batches]) for name in Shard._fields}
-        tensors["context"] = torch.cat([b.context.flatten() for b in batches])
-        lengths = [b.context.shape[1] for b in batches for _ in range(len(b.context))]
+        labels, contexts, digests = zip(*self.pending, strict=True)
+        tensors = Shard(
+            self.buffer[: self.pending_rows], *map(torch.cat, zip(*labels, strict=True))
+        )._asdict()
+        self.pending, self.pending_rows, self.pending_bytes = [], 0, 0
+        lengths = [context.shape[1] for context in contexts for _ in range(len(context))]
+        tensors["context"] = torch.cat([context.flatten() for context in contexts])
         tensors["context_starts"] = torch.tensor([0, *itertools.accumulate(lengths)])
         path = shard_path(self.folder, len(self.shards))
         try:
@@ -117,7 +130,7 @@ class _Writer:
             if self.is_new:
                 self.write_manifest(None)
             with staged(self.folder) as stage:
-                metadata = {"n_batches": str(len(batches)), "digest": pending[-1][1]}
+                metadata = {"n_batches": str(len(digests)), "digest": digests[-1]}
                 write_tensors(stage / path.name, tensors, metadata)
         except OSError as error:
             raise OSError(
