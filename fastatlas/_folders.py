@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,17 @@ def _move_files(stage: Path, folder: Path) -> None:
         os.replace(path, folder / path.name)
 
 
+def _sync_names(*folders: Path) -> None:
+    """So that a power cut cannot undo a rename once the caller has deleted what it replaces."""
+    for folder in folders:
+        with suppress(OSError):  # not every system can
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
 @contextmanager
 def staged(folder: Path, move_in: Callable[[Path], None] | None = None) -> Iterator[Path]:
     """A scratch folder. Once on disk it becomes `folder` or, if that exists, goes to `move_in`.
@@ -53,6 +64,7 @@ def staged(folder: Path, move_in: Callable[[Path], None] | None = None) -> Itera
             _move_files(stage, folder)
         else:
             move_in(stage)
+        _sync_names(folder, folder.parent)
 
 
 def remove_scratch(folder: Path) -> None:

@@ -35,6 +35,10 @@ PROGRAMS = {
     "plots": "assert fastatlas.plots.overlap(W).axes",
     "collect": "rows = fastatlas.collect(torch.nn.Tanh(), '', [x[None]], mask=fastatlas.after_first_token); "
     "assert len(*rows) == 299",
+    "train": LAYER + "cache = fastatlas.cache_activations(torch.nn.Identity(), '', [x], 'cache'); "
+    "result = fastatlas.train(layer, fastatlas.ActivationCache('cache'), checkpoint_dir='run'); "
+    "assert isinstance(result, fastatlas.TrainResult) and result.rows == cache.n_rows == 300; "
+    "import sys; assert 'torch._dynamo' not in sys.modules",
     "attach": LAYER + "model = torch.nn.Identity()\n"
     "with fastatlas.attach(model, '', layer) as tracker: model(x)\nassert tracker.count == 300",
     "record_losses": LAYER + "\nwith fastatlas.record_losses(layer) as record: layer(x)\n"

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastatlas._arrays import as_table, as_tensor, is_table
 from fastatlas._precision import MatmulPrecision
+from fastatlas.models._collect import Activations
 
 Data = Tensor | NDArray[Any] | Iterable[Tensor | NDArray[Any]]
 
@@ -43,7 +44,7 @@ class Stream:
             raise TypeError(f"data must be an array, a tensor or a stream of them, got {type(data).__name__}")
         self.dim, self.device = dim, torch.device("cpu")
         self.table = self._table(data) if is_table(data) else None
-        self.is_one_shot = self.table is None and isinstance(data, Iterator)
+        self.is_one_shot = isinstance(data.batches if isinstance(data, Activations) else data, Iterator)
         self._items: Iterable[object] = data if self.table is None else [self.table]
         self._precision = MatmulPrecision.current()  # a stream may run the caller's model
         self._grad_enabled = torch.is_grad_enabled()
@@ -102,7 +103,7 @@ class Reservoir:
     """A uniform sample of at most `size` rows, on the CPU. It does not depend on how the rows are batched."""
 
     def __init__(self, size: int, dim: int, rng: np.random.Generator) -> None:
-        self._rows: NDArray[Any] = np.empty((size, dim), np.float32)
+        self._rows: NDArray[Any] = np.zeros((size, dim), np.float32)
         self._positions = np.empty(size, np.int64)
         self._rng, self._seen = rng, 0
 

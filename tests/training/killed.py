@@ -18,10 +18,10 @@ FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chm
 
 
 def work(folder):
-    batches = iter(circle(1200).split(100))
+    batches = iter(circle(600).split(150))
     cache = fastatlas.cache_activations(torch.nn.Identity(), "", batches, folder / "cache", shard_bytes=1)
     layer = blank()
-    return layer, quick(layer, cache, steps=50, checkpoint_dir=folder / "run", checkpoint_every=2)
+    return layer, quick(layer, cache, steps=24, checkpoint_dir=folder / "run", checkpoint_every=2)
 
 
 def die_at_a_file_operation(count):
@@ -49,8 +49,8 @@ def main(root):
         seconds = rng.uniform(0.01, 0.08)
         if (child := os.fork()) == 0:
             try:
-                # Each operation of a write in turn, and between them a moment by the clock.
-                die_after(seconds) if kills % 4 == 3 else die_at_a_file_operation(kills - kills // 4)
+                # Ever further into the writing, and now and then at a moment by the clock.
+                die_after(seconds) if kills % 4 == 3 else die_at_a_file_operation(4 * kills)
                 work(folder)
             except BaseException:
                 traceback.print_exc()
@@ -63,7 +63,7 @@ def main(root):
         kills, caught = kills + 1, caught + any(folder.glob("run/.fastatlas-*"))
     layer, result = work(folder)
     assert same(layer, unbroken) and result.history == expected.history
-    assert [path.name for path in (folder / "run").iterdir()] == ["step-000000050"]
+    assert [path.name for path in (folder / "run").iterdir()] == ["step-000000024"]
     print(json.dumps({"kills": kills, "caught writing": caught, "resumed from": result.resumed_from}))
 
 

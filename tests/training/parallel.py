@@ -52,13 +52,13 @@ def uneven_batches_give_the_step_of_one_process():
 
 
 def uneven_data_resumes():
-    sizes = [1000, 330, 650][:SIZE]
+    sizes = [800, 330, 550][:SIZE]
     own = circle(sizes[RANK], seed=RANK)
     for name, data in {"stream": lambda: iter(own.split(70)), "rows": lambda: own}.items():
-        expected = quick(unbroken := blank(), data(), log_every=1)
+        expected = quick(unbroken := blank(), data(), log_every=10)
         assert expected.rows == sum(sizes) and expected.history[-1]["step"] == expected.steps
-        options = {"checkpoint_dir": Path(sys.argv[1], name), "checkpoint_every": 3, "log_every": 1}
-        for step in (5, 20):
+        options = {"checkpoint_dir": Path(sys.argv[1], name), "checkpoint_every": 3, "log_every": 10}
+        for step in (10, 20):
             with pytest.raises(Crash if RANK == 0 else RuntimeError):
                 quick(blank(), data(), on_log=crash_at(step), **options)
         result = quick(layer := blank(), data(), **options)

@@ -144,9 +144,10 @@ def test_dead_charts_are_revived_unless_something_is_frozen():
 
 def test_steps_end_an_endless_stream_and_a_short_one_warns():
     assert quick(blank(), iter(lambda: [X], None), steps=9).steps == 9
-    with pytest.warns(UserWarning, match="ends after 32 of 50 steps") as caught:
-        assert quick(blank(), iter([X]), steps=50).rows == 1000
-    assert Path(caught[0].filename).name == "helpers.py"
+    for short in (iter([X]), fastatlas.collect(nn.Identity(), "", iter([X]))):
+        with pytest.warns(UserWarning, match="ends after 32 of 50 steps") as caught:
+            assert quick(blank(), short, steps=50).rows == 1000
+        assert Path(caught[0].filename).name == "helpers.py"
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
@@ -155,6 +156,17 @@ def test_memory_is_bounded():
     quick(layer, x)
     options = {"batch_size": 1000, "buffer_rows": 4000, "log_every": 100}
     assert peak_bytes(lambda: quick(layer, (x + 0 for _ in range(150)), **options), "cpu") < 0.15 * 300e6
+
+
+def test_rows_that_run_out_on_a_second_pass():
+    class Once:
+        batches = iter([X])
+
+        def __iter__(self):
+            return self.batches
+
+    with pytest.raises(ValueError, match="re-iterable to last 50 steps, got no rows on pass 2"):
+        quick(blank(), Once(), steps=50)
 
 
 def spoilt(value):
