@@ -147,6 +147,8 @@ class Run:
             self._backward(batch, len(batch) * self.ranks.size / n_rows)  # DDP takes the ranks' mean
             self.optimizer.set_rate(self.settings.lr * schedule.share_of_rate(self.step))
             self.optimizer.step()
+            if self.layer.dictionary is not None and self.layer.dictionary.dec_weight.requires_grad:
+                self.layer.normalize_features()
             self.layer.zero_grad()
             self.step, self.rows = self.step + 1, self.rows + n_rows
             bar.update()

@@ -44,6 +44,7 @@ def die_after(seconds):
 
 def main(root):
     unbroken, expected = work(root / "unbroken")
+    work(root / "unbroken")  # which imports what resuming needs, for all the children
     folder, rng, kills, caught = root / "killed", random.Random(0), 0, 0
     while True:
         seconds = rng.uniform(0.01, 0.08)

@@ -142,6 +142,15 @@ def test_dead_charts_are_revived_unless_something_is_frozen():
     assert torch.equal(frozen.gate.centres, centres) and not torch.equal(frozen.enc_weight, charts)
 
 
+def test_features_keep_unit_length_unless_they_are_frozen():
+    quick(layer := blank(), X, lr=0.05)
+    decoder = layer.dictionary.dec_weight
+    torch.testing.assert_close(decoder.norm(dim=1), torch.ones(16))
+    before = decoder.requires_grad_(False).mul_(2).clone()
+    quick(layer, X)
+    assert torch.equal(decoder, before)
+
+
 def test_steps_end_an_endless_stream_and_a_short_one_warns():
     assert quick(blank(), iter(lambda: [X], None), steps=9).steps == 9
     for short in (iter([X]), fastatlas.collect(nn.Identity(), "", iter([X]))):
