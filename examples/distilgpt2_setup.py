@@ -31,6 +31,22 @@ def load_sequences() -> tuple[Tensor, Tensor]:
     return sequences[order[:N_TRAIN]], sequences[order[N_TRAIN : N_TRAIN + N_HELD_OUT]]
 
 
+def load_documents(*least_tokens: int) -> list[Tensor]:
+    """Token ids [n, SEQUENCE_LENGTH] of sets that share no document: one of each size, and then the rest."""
+    tokenizer, seen, documents = transformers.AutoTokenizer.from_pretrained(MODEL), set(), []
+    for topic in sorted(topics.values(), key=len):  # long topics repeat short ones, which keep the text
+        paragraphs = [" ".join(part.split()) for part in topic.split("\n\n")]
+        fresh = [paragraph for paragraph in dict.fromkeys(paragraphs) if paragraph not in seen]
+        seen.update(fresh)
+        documents.append(tokenizer("".join(f"{part}\n\n" for part in fresh), verbose=False).input_ids)
+    sets: list[list[int]] = [[]]
+    for index in torch.randperm(len(documents), generator=torch.Generator().manual_seed(0)):
+        if len(sets) <= len(least_tokens) and len(sets[-1]) >= least_tokens[len(sets) - 1]:
+            sets.append([])
+        sets[-1] += documents[index]
+    return [torch.tensor(tokens).unfold(0, SEQUENCE_LENGTH, SEQUENCE_LENGTH) for tokens in sets]
+
+
 def unexplained_variance(reconstruct: Callable[[Tensor], Tensor], rows: Tensor) -> float:
     with torch.no_grad():
         return float((reconstruct(rows).float() - rows).square().sum() / (rows - rows.mean(0)).square().sum())
@@ -55,11 +71,11 @@ class Experiment:
     Position 0 is left out: its activations are some 25 times the size of the others.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: tuple[Tensor, Tensor] | None = None) -> None:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(MODEL).eval()
-        self.train_tokens, self.held_out_tokens = load_sequences()
+        self.train_tokens, self.held_out_tokens = tokens or load_sequences()
 
-    def _activations(self, tokens: Tensor) -> Tensor:
+    def activations(self, tokens: Tensor) -> Tensor:
         stream = fastatlas.collect(
             self.model, MODULE, tokens.split(BATCH_SIZE), mask=fastatlas.after_first_token
         )
@@ -67,11 +83,11 @@ class Experiment:
 
     @functools.cached_property
     def train(self) -> Tensor:
-        return self._activations(self.train_tokens)
+        return self.activations(self.train_tokens)
 
     @functools.cached_property
     def held_out(self) -> Tensor:
-        return self._activations(self.held_out_tokens)
+        return self.activations(self.held_out_tokens)
 
     @torch.no_grad()
     def loss(self, layer: fastatlas.AtlasAutoencoder | None = None) -> float:

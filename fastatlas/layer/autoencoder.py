@@ -222,6 +222,12 @@ class AtlasAutoencoder(Charts):
         _, values, indices = self.dictionary(x, self._mix(x, mask)[0], mask, self.scale, self.backend)
         return values, indices
 
+    @torch.no_grad()
+    def normalize_features(self) -> None:
+        """Scale each feature's decoder to unit length. Call it after each optimizer step."""
+        if self.dictionary is not None:
+            self.dictionary.normalize()
+
     def _as_sample(self, sample: Tensor) -> Tensor:
         self._check_whole("the layer's weight", self.enc_weight)
         _checks.floats("sample", sample)

@@ -40,13 +40,17 @@ class Dictionary(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
-        """Random directions of about unit length. A CPU `generator` gives the same ones on every device."""
+        """Random directions of unit length. A CPU `generator` gives the same ones on every device."""
         decoder = self.dec_weight
         drawn = decoder if generator is None else torch.empty_like(decoder, device="cpu")
-        bound = (3 / decoder.shape[1]) ** 0.5
-        decoder.copy_(nn.init.uniform_(drawn, -bound, bound, generator))
+        decoder.copy_(nn.init.normal_(drawn, generator=generator))
+        self.normalize()
         self.enc_weight.copy_(decoder).mul_(ENCODER_GAIN)
         self.enc_bias.zero_()
+
+    def normalize(self) -> None:
+        decoder = self.dec_weight
+        decoder.div_(decoder.norm(dim=1, keepdim=True).clamp(min=torch.finfo(decoder.dtype).tiny))
 
     def extra_repr(self) -> str:
         return f"n_features={len(self.enc_bias)}, feature_k={self.top_k}"

@@ -12,6 +12,17 @@ from fastatlas.layer import gates
 # How far, in standard deviations, the frame's origin lies below the sample's least value in each column.
 # More keeps unseen rows clear of the decoder's ReLU; less leaves 16-bit types more digits for the signal.
 _FRAME_MARGIN = 1.0
+# With fewer rows than this in a chart, the gate starts softer: by at most a factor, past which charts that
+# are not neighbours overlap too.
+_AMPLE_ROWS, _MOST_SOFTENING = 64, 2.0
+
+
+def _softening(rows_per_chart: float, chart_dim: int) -> float:
+    """W knows that charts meet in a corner only from the nearest row, which in a thin sample is far off.
+
+    Training then sharpens the gate, as its centres move apart, and the nerve tears. A curve has no corners.
+    """
+    return 1.0 if chart_dim == 1 else min(max(_AMPLE_ROWS / rows_per_chart, 1.0), _MOST_SOFTENING)
 
 
 def check_sample(sample: Tensor, n_charts: int) -> None:
@@ -44,7 +55,8 @@ def place(
         rows = (sample - centre) / scale
         if isinstance(gate, gates.DistanceGate | gates.LinearGate):
             if cover is None:
-                gate.place(*find_cover(rows.float(), n_charts, seed))
+                centres, temperature = find_cover(rows.float(), n_charts, seed)
+                gate.place(centres, temperature * _softening(len(rows) / n_charts, chart_dim))
             else:
                 centres = ((cover.centres.to(rows.device) - centre) / scale).to(rows)
                 gate.place(centres, cover.temperature / float(scale) ** 2, *cover[2:])
