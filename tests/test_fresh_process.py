@@ -43,6 +43,11 @@ PROGRAMS = {
     "with fastatlas.attach(model, '', layer) as tracker: model(x)\nassert tracker.count == 300",
     "record_losses": LAYER + "\nwith fastatlas.record_losses(layer) as record: layer(x)\n"
     "assert isinstance(record, fastatlas.LossRecord) and record.total > 0",
+    "analysis": LAYER + "layer(x); found = fastatlas.read_topology(layer.overlap.compute()); "
+    "assert fastatlas.circular_coordinates(layer, found, x).shape == (300, 1); "
+    "fastatlas.orientable(layer, found); "
+    "found = fastatlas.describe(layer, fastatlas.cache_activations(torch.nn.Tanh(), '', [x], 'a')); "
+    "assert isinstance(found, fastatlas.Description); found.save_html('a.html')",
     "check_parity": LAYER + "report = fastatlas.check_parity(layer, x); "
     "assert isinstance(report, fastatlas.ParityReport) and report.errors['reference']['x_hat'] < 1e-5",
 }

@@ -93,8 +93,7 @@ def _pieces_of_loops(topology: Topology, n_charts: int) -> NDArray[np.bool_]:
             f"The shape has {n_pieces} pieces. Each angle is 0 for the rows outside its own loop's piece.",
             stacklevel=3,
         )
-    graph = pairing.symmetric(n_charts, nerve.edges, np.ones(len(nerve.edges)))
-    pieces = csgraph.connected_components(graph, directed=False)[1]
+    pieces = csgraph.connected_components(pairing.graph(n_charts, nerve.edges))[1]
     return np.asarray(pieces[:, None] == pieces[[loop[0] for loop in nerve.loops()]])
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from scipy.sparse import block_array, csgraph, csr_array
+from scipy.sparse import block_array, csgraph
 
 from fastatlas.analysis import pairing
 from fastatlas.analysis.rows import inspecting
@@ -41,15 +41,11 @@ def orientable(layer: AtlasAutoencoder, topology: Topology) -> bool | None:
     if (signs == observed).sum() < _LEAST_AGREEMENT * np.count_nonzero(observed):
         return None
     # Each chart twice, once with either handedness. No path may lead from a chart to its own mirror image.
-    keeps, mirrors = (_graph(n_charts, edges[signs == sign]) for sign in (1, -1))
+    keeps, mirrors = (pairing.graph(n_charts, edges[signs == sign]) for sign in (1, -1))
     sheets = csgraph.connected_components(block_array([[keeps, mirrors], [mirrors, keeps]]))[1]
     if (sheets[:n_charts] != sheets[n_charts:]).all():
         return True
     return None if layer.chart_dim == 1 else False  # a curve can't be mirrored, so that is a corner or a fork
-
-
-def _graph(n_charts: int, edges: Integers) -> csr_array:
-    return pairing.symmetric(n_charts, edges, np.ones(len(edges)))
 
 
 def _transition_signs(layer: AtlasAutoencoder, edges: Integers) -> Floats:
@@ -93,7 +89,7 @@ def _completed(n_charts: int, edges: Integers, signs: Floats) -> Floats:
             signs += votes
             continue
         # Groups of charts that nothing joins yet have each their own handedness, so one edge is free.
-        groups = csgraph.connected_components(_graph(n_charts, edges[~unknown]))[1]
+        groups = csgraph.connected_components(pairing.graph(n_charts, edges[~unknown]))[1]
         free = groups[edges[:, 0]] != groups[edges[:, 1]]
         if not free.any():
             break

@@ -37,6 +37,10 @@ def symmetric(n_charts: int, edges: Integers, values: Floats) -> csr_array:
     return csr_array(upper + upper.T)
 
 
+def graph(n_charts: int, edges: Integers) -> csr_array:
+    return symmetric(n_charts, edges, np.ones(len(edges)))
+
+
 def nearest_others(places: Tensor, charts: Integers, among: Integers) -> Integers:
     """For each of `charts`, the nearest of the charts `among`, other than itself."""
     centred = places - places[among].mean(0)
@@ -77,9 +81,10 @@ def _check_neighbours(layer: AtlasAutoencoder, topology: Topology) -> None:
         partners = nearest_others(chart_places(layer), charts, charts)
     else:
         np.fill_diagonal(overlaps, 0)
-        partners = charts[overlaps[np.ix_(charts, charts)].argmax(1)]
-    joined = symmetric(layer.n_charts, edges, np.ones(len(edges)))[charts, partners].mean()
-    if joined < _LEAST_JOINED:
+        overlaps = overlaps[np.ix_(charts, charts)]
+        seen = overlaps.any(1)  # a tracker may have met only some of the charts
+        charts, partners = charts[seen], charts[overlaps.argmax(1)[seen]]
+    if len(charts) and (joined := graph(layer.n_charts, edges)[charts, partners].mean()) < _LEAST_JOINED:
         raise ValueError(
             f"topology must have been read from this layer, got one that joins only {joined:.0%} of its "
             "charts to their closest neighbours. If the layer has been trained since, read the topology again"

@@ -144,3 +144,11 @@ def test_another_layers_topology_is_refused(tracks):
     assert angle_errors(circular_coordinates(layer, topology, CIRCLE), TURNS[:1500, 0]).max() < 6
     with pytest.raises(ValueError, match="read from this layer"):
         circular_coordinates(layer, other, CIRCLE)
+
+
+def test_a_tracker_that_has_met_few_charts_is_no_objection():
+    layer, topology = atlas(CIRCLE, 40, 1, top_k=2)
+    expected = circular_coordinates(layer, topology, CIRCLE)
+    layer.overlap.reset()
+    layer.train()(torch.tensor(CIRCLE[:3]).float())
+    assert torch.equal(circular_coordinates(layer, topology, CIRCLE), expected)
