@@ -90,14 +90,14 @@ class Experiment:
         return self.activations(self.held_out_tokens)
 
     @torch.no_grad()
-    def loss(self, layer: fastatlas.AtlasAutoencoder | None = None) -> float:
-        """The next-token loss on the held-out text, with `layer` spliced in if given."""
+    def loss(self, reconstruct: Callable[[Tensor], Tensor] | None = None) -> float:
+        """The next-token loss on the held-out text, with `reconstruct` spliced in if given."""
         with contextlib.ExitStack() as stack:
-            if layer is not None:
+            if reconstruct is not None:
+                frame = fastatlas.AtlasAutoencoder(self.model.config.n_embd, 1, 1)  # gives the rows' width
+                mask = fastatlas.after_first_token
                 stack.enter_context(
-                    fastatlas.attach(
-                        self.model, MODULE, layer, mode="replace", mask=fastatlas.after_first_token
-                    )
+                    fastatlas.attach(self.model, MODULE, frame, mode="edit", edit=reconstruct, mask=mask)
                 )
             losses = [
                 nn.functional.cross_entropy(
@@ -113,12 +113,8 @@ class Experiment:
 
     @functools.cached_property
     def ablated_loss(self) -> float:
-        """The loss with every activation replaced by the mean, which is an atlas of one constant chart."""
-        constant = fastatlas.AtlasAutoencoder(self.train.shape[1], 1, 1, decoder_activation="identity")
-        with torch.no_grad():
-            constant.dec_weight.zero_()
-            constant.dec_bias.copy_(self.train.mean(0))
-        return self.loss(constant)
+        """The loss with every activation replaced by the mean."""
+        return self.loss(self.train.mean(0).expand_as)
 
     def recovered(self, spliced_loss: float) -> float:
         """How much of the way from the mean-ablated loss to the clean one `spliced_loss` lies."""

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reas
         (8192, 128, 128, {"top_k": 64}),
         (16384, 4096, 1, {}),  # and alpha
         (16384, 4096, 1, {"top_k": 2}),  # and the logits
+        (16384, 4, 1, {"n_features": 4096, "feature_k": 2}),  # and the features'
     ],
 )
 @torch.no_grad()

@@ -1,7 +1,6 @@
 """The peer of an atlas with features: a TopK sparse autoencoder in plain PyTorch, at the same size."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ DIM, LATENTS, ACTIVE, BATCH_ROWS = 768, 2048, 32, 512
 N_CHARTS, CHART_DIM, TOP_K = 64, 4, 2
 
 
-def atlas(latents: int = LATENTS) -> fastatlas.AtlasAutoencoder:
+def atlas() -> fastatlas.AtlasAutoencoder:
     """Each coordinate of a chart counts as one latent."""
     return fastatlas.AtlasAutoencoder(
         DIM,
@@ -21,7 +20,7 @@ def atlas(latents: int = LATENTS) -> fastatlas.AtlasAutoencoder:
         CHART_DIM,
         top_k=TOP_K,
         decoder_activation="identity",
-        n_features=latents - N_CHARTS * CHART_DIM,
+        n_features=LATENTS - N_CHARTS * CHART_DIM,
         feature_k=ACTIVE - TOP_K * CHART_DIM,
     )
 
@@ -29,13 +28,13 @@ def atlas(latents: int = LATENTS) -> fastatlas.AtlasAutoencoder:
 class SparseAutoencoder(nn.Module):
     """It works on rows that are centred and of rms norm 1. Its encoder starts as half its decoder."""
 
-    def __init__(self, sample: Tensor, latents: int = LATENTS) -> None:
+    def __init__(self, sample: Tensor) -> None:
         super().__init__()
         self.mean = sample.mean(0)
         self.scale = (sample - self.mean).square().sum(1).mean().sqrt()
-        self.decoder = nn.Parameter(normalize(torch.randn(latents, DIM)))
+        self.decoder = nn.Parameter(normalize(torch.randn(LATENTS, DIM)))
         self.encoder = nn.Parameter(self.decoder.detach() / 2)
-        self.encoder_bias = nn.Parameter(torch.zeros(latents))
+        self.encoder_bias = nn.Parameter(torch.zeros(LATENTS))
         self.decoder_bias = nn.Parameter(torch.zeros(DIM))
 
     def encode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,12 +52,19 @@ class SparseAutoencoder(nn.Module):
         rows = (x - self.mean) / self.scale
         return mse_loss(self.reconstruct(rows), rows, reduction="sum") / len(rows)
 
+    def step(self, optimizer: torch.optim.Optimizer, x: Tensor) -> None:
+        optimizer.zero_grad()
+        self.loss(x).backward()
+        optimizer.step()
+        with torch.no_grad():
+            self.decoder /= self.decoder.norm(dim=1, keepdim=True)
+
 
 def adam(module: nn.Module) -> torch.optim.Adam:
     return torch.optim.Adam(module.parameters(), betas=(0.9, 0.99), eps=1e-10, fused=True)
 
 
-def trained(rows: Tensor, steps: int, rate: float, unit_decoder: bool, seed: int) -> SparseAutoencoder:
+def trained(rows: Tensor, steps: int, rate: float, seed: int) -> SparseAutoencoder:
     """With the schedule of `fastatlas.train`: a warm-up over a sixteenth of the steps, and a cosine."""
     torch.manual_seed(seed)
     peer = SparseAutoencoder(rows)
@@ -68,10 +74,5 @@ def trained(rows: Tensor, steps: int, rate: float, unit_decoder: bool, seed: int
     for step, batch in enumerate(batches[:steps]):
         share = min(16 * (step + 1) / steps, 1) * (1 + math.cos(math.pi * step / steps)) / 2
         optimizer.param_groups[0]["lr"] = rate * share
-        optimizer.zero_grad()
-        peer.loss(rows[batch]).backward()
-        optimizer.step()
-        if unit_decoder:
-            with torch.no_grad():
-                peer.decoder /= peer.decoder.norm(dim=1, keepdim=True)
+        peer.step(optimizer, rows[batch])
     return peer

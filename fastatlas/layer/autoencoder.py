@@ -258,8 +258,8 @@ class AtlasAutoencoder(Charts):
     def revive(self, sample: Tensor, *, optimizer: torch.optim.Optimizer | None = None, seed: int = 0) -> int:
         """Move the charts and features that `sample` [..., D] leaves unused to where its error is largest.
 
-        Returns how many moved. Their state in `optimizer`, and their overlaps in the tracker, start again
-        from zero. Under a custom gate the charts stay where they are.
+        Returns how many moved. They lose their overlaps in the tracker and their momentum in `optimizer`,
+        and take the others' mean step size. Under a custom gate the charts stay where they are.
         """
         return revival.revive(self, self._as_sample(sample), optimizer, seed)
 

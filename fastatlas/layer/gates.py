@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from fastatlas import _checks, reference
 from fastatlas._precision import at_least_float32, exact_linear, without_autocast
-from fastatlas.geometry import row_blocks
 from fastatlas.layer.state import FullPrecisionBuffers
 from fastatlas.ops import _frame, _gate
 from fastatlas_kernels.interface import Gate
@@ -29,8 +28,8 @@ class _AffineGate(FullPrecisionBuffers):
         """A `Gate`'s weight, bias and temperature."""
         raise NotImplementedError
 
-    def sprouts(self, centres: Tensor, parents: Tensor, rows: Tensor) -> dict[str, Tensor]:
-        """By name, the values of charts that take the `rows` near `centres` [n, D] from `parents` [n]."""
+    def sprouts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
+        """By name, the values of charts that take the rows near `centres` [n, D] from `parents` [n]."""
         raise NotImplementedError
 
     def affine(self) -> tuple[Tensor, Tensor]:
@@ -72,7 +71,7 @@ class DistanceGate(_AffineGate):
         self.temperature.fill_(temperature)
         self.offsets = None if offsets is None else offsets.to(self.temperature, copy=True)
 
-    def sprouts(self, centres: Tensor, parents: Tensor, rows: Tensor) -> dict[str, Tensor]:
+    def sprouts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
         return {"centres": centres} | ({} if self.offsets is None else {"offsets": self.offsets[parents]})
 
     def expect_offsets(self, present: bool) -> None:
@@ -110,23 +109,14 @@ class LinearGate(_AffineGate):
         self.weight.copy_(weight)
         self.bias.copy_(bias)
 
-    def sprouts(self, centres: Tensor, parents: Tensor, rows: Tensor) -> dict[str, Tensor]:
-        """Each leans away from its parent's rows, and leads at its centre by the usual margin."""
+    def sprouts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
+        """As for the equal distance gate whose centres have an rms radius of 1, like the rows."""
         weight, bias = self.affine()
-        best = [
-            reference._largest(exact_linear(block, weight, bias), 2) for block in row_blocks(rows, len(bias))
-        ]
-        logits, charts = (torch.cat(parts) for parts in zip(*best, strict=True))
-        lead = (logits[:, 0] - logits[:, 1]).median().clamp(min=1)
-        sums = torch.zeros_like(weight).index_put_((charts[:, 0],), rows, accumulate=True)
-        away = centres - sums[parents] / charts[:, 0].bincount(minlength=len(bias))[parents, None].clamp(
-            min=1
-        )
-        lean = 2 * lead * away / away.square().sum(1, keepdim=True).clamp(min=1e-5)
-        return {
-            "weight": weight[parents] + lean,
-            "bias": bias[parents] - (lean * (centres - away / 2)).sum(1),
-        }
+        norms = weight.square().sum(1)
+        temperature = 2 * norms.mean().clamp(min=1).rsqrt()
+        offsets = bias + norms * temperature / 4
+        weight, bias = _gate.as_affine(Gate(centres, offsets[parents], temperature))
+        return {"weight": weight, "bias": bias}
 
     def _terms(self) -> tuple[Tensor, Tensor, None]:
         return self.weight, self.bias, None

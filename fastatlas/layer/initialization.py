@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fastatlas import _checks
 from fastatlas._modes import evaluating
 from fastatlas._precision import without_autocast, without_tf32
-from fastatlas.geometry import Cover, LocalCharts, OffsetCover, find_cover, gated_charts
+from fastatlas.geometry import Cover, LocalCharts, OffsetCover, find_cover, gated_charts, squared_distances
 from fastatlas.layer import gates
 
 # How far, in standard deviations, the frame's origin lies below the sample's least value in each column.
@@ -15,14 +15,20 @@ _FRAME_MARGIN = 1.0
 # With fewer rows than this in a chart, the gate starts softer: by at most a factor, past which charts that
 # are not neighbours overlap too.
 _AMPLE_ROWS, _MOST_SOFTENING = 64, 2.0
+_ON_A_CENTRE = 1e-5  # a squared distance that may be rounding alone
 
 
-def _softening(rows_per_chart: float, chart_dim: int) -> float:
-    """W knows that charts meet in a corner only from the nearest row, which in a thin sample is far off.
+def _softening(rows: Tensor, centres: Tensor, chart_dim: int) -> float:
+    """A factor for the temperature.
 
-    Training then sharpens the gate, as its centres move apart, and the nerve tears. A curve has no corners.
+    W knows that charts meet in a corner only from the nearest row, which in a thin sample is far off.
+    Training then sharpens the gate, as its centres move apart, and the nerve tears.
     """
-    return 1.0 if chart_dim == 1 else min(max(_AMPLE_ROWS / rows_per_chart, 1.0), _MOST_SOFTENING)
+    factor = min(_AMPLE_ROWS * len(centres) / len(rows), _MOST_SOFTENING)
+    if factor <= 1 or chart_dim == 1:  # a curve's cells have no corners
+        return 1.0
+    spread = torch.cat([block.amin(1) for block in squared_distances(rows, centres)]).median()
+    return factor if spread > _ON_A_CENTRE else 1.0  # nor do cells that are one repeated row
 
 
 def check_sample(sample: Tensor, n_charts: int) -> None:
@@ -56,7 +62,7 @@ def place(
         if isinstance(gate, gates.DistanceGate | gates.LinearGate):
             if cover is None:
                 centres, temperature = find_cover(rows.float(), n_charts, seed)
-                gate.place(centres, temperature * _softening(len(rows) / n_charts, chart_dim))
+                gate.place(centres, temperature * _softening(rows.float(), centres, chart_dim))
             else:
                 centres = ((cover.centres.to(rows.device) - centre) / scale).to(rows)
                 gate.place(centres, cover.temperature / float(scale) ** 2, *cover[2:])

@@ -14,6 +14,9 @@ from fastatlas.layer.dictionary import ENCODER_GAIN
 from fastatlas.layer.initialization import chart_state
 
 _DEAD_SHARE = 0.05  # of an even one, as `read_topology` counts it
+# What torch's optimizers divide a step by. From zero, late in a run, it would make a chart's first steps
+# many times too long, and throw it off the data again.
+_GRADIENT_SIZES = ("exp_avg_sq", "max_exp_avg_sq", "exp_inf", "square_avg", "sum")
 
 
 def revive(layer: Any, sample: Tensor, optimizer: torch.optim.Optimizer | None, seed: int) -> int:
@@ -45,14 +48,16 @@ def _worst_rows(errors: Tensor, count: int, generator: torch.Generator) -> Tenso
 def _replace(
     module: nn.Module, dead: Tensor, state: Mapping[str, Tensor], optimizer: torch.optim.Optimizer | None
 ) -> None:
-    """Give the `dead` rows of each named tensor new values, and no past."""
+    """Give the `dead` rows of each named tensor new values, no momentum, and the others' mean step size."""
     for name, values in state.items():
         tensor = getattr(module, name)
         tensor[dead] = values.to(tensor.dtype)
-        history = () if optimizer is None else optimizer.state.get(tensor, {}).values()
-        for past in (tensor.grad, *history):
+        history = {} if optimizer is None else optimizer.state.get(tensor, {})
+        for key, past in {"grad": tensor.grad, **history}.items():
             if isinstance(past, Tensor) and past.shape == tensor.shape:
                 past[dead] = 0
+                if key in _GRADIENT_SIZES:
+                    past[dead] = past.sum(0) / max(len(past) - len(dead), 1)
 
 
 def _revive_charts(
@@ -77,7 +82,7 @@ def _revive_charts(
     rows, share = (sample - layer.centre) / layer.scale, max(len(sample) // layer.n_charts, 2)
     near = [block.topk(share, largest=False).indices for block in squared_distances(rows[seeds], rows)]
     centres = nn.functional.embedding_bag(torch.cat(near), rows, mode="mean")
-    _replace(layer.gate, dead, layer.gate.sprouts(centres, torch.cat(mains)[seeds], rows), optimizer)
+    _replace(layer.gate, dead, layer.gate.sprouts(centres, torch.cat(mains)[seeds]), optimizer)
 
     def alpha_of(block: Tensor) -> Tensor:
         return layer.gate(block).softmax(-1)[:, dead]  # type: ignore[no-any-return]

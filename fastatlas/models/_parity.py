@@ -88,8 +88,11 @@ def check_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None)
         for shape in (x.shape, x.shape[:1])
     )
     upstream = grad_x_hat, grad_error.float() / layer.scale.float()
+    feature_width = max(layer.n_features or 0, (layer.feature_k or 0) * layer.dim)
     chunk = max(
-        1, _backends.REFERENCE_CHUNK // max((layer.top_k or layer.n_charts) * layer.dim, layer.n_charts)
+        1,
+        _backends.REFERENCE_CHUNK
+        // max((layer.top_k or layer.n_charts) * layer.dim, layer.n_charts, feature_width),
     )
     exact = _results(_twin(layer, "reference").double(), x.double(), mask, upstream, chunk)
 
@@ -99,6 +102,8 @@ def check_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None)
             _backends.choose(
                 backend, x, layer.n_charts, layer.chart_dim, layer.dim, routed=layer.top_k is not None
             )
+            if layer.dictionary is not None:
+                _backends.choose_for_features(backend, x, layer.dictionary.enc_weight)
         except RuntimeError as obstacle:
             skipped[backend] = str(obstacle).removesuffix(_backends.ADVICE)
             continue
