@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastatlas._arrays import as_tensor
+from fastatlas.geometry import row_blocks
 from fastatlas.models.cache import ActivationCache
 from fastatlas.training.ranks import Ranks
 from fastatlas.training.stream import Data, Reservoir, Stream, check_values
@@ -119,16 +120,24 @@ class _Indexed(Shuffler):
     def __init__(self, n_rows: int, take: Callable[[Tensor], Tensor], *form: Any) -> None:
         super().__init__(*form)
         self.n_rows, self.take = n_rows, take
-        self.latest: tuple[NDArray[np.int64], Tensor] | None = None
+        self.buffer = self.like.new_empty(min(2 * self.size, n_rows), self.like.shape[1])
+        self.in_buffer = np.empty(0, np.int64)
 
     def identity(self) -> int:
         spread = np.linspace(0, self.n_rows, min(self.n_rows, _BLOCK_ROWS), endpoint=False, dtype=np.int64)
         return hash((self.n_rows, zlib.crc32(self._read(spread).cpu().numpy().tobytes())))
 
-    def _read(self, positions: NDArray[np.int64]) -> Tensor:
-        rows = as_tensor(self.take(torch.from_numpy(positions)))
-        check_values(rows, positions)
-        return rows.to(self.like)
+    def _read(self, positions: NDArray[np.int64], into: Tensor | None = None) -> Tensor:
+        """A few rows at a time, since large temporaries of ever new sizes would fragment the heap."""
+        into = self.like.new_empty(len(positions), self.like.shape[1]) if into is None else into
+        start = 0
+        for block in row_blocks(into, into.shape[1]) if len(into) else ():
+            own = positions[start : start + len(block)]
+            rows = as_tensor(self.take(torch.from_numpy(own)))
+            check_values(rows, own)
+            block.copy_(rows)
+            start += len(block)
+        return into
 
     def windows(self, epoch: int) -> Iterator[Window]:
         block = min(_BLOCK_ROWS, max(min(self.size, self.n_rows) // _LEAST_BLOCKS, 1))
@@ -141,10 +150,10 @@ class _Indexed(Shuffler):
         def load(start: int, end: int) -> Rows:
             places = np.arange(start, end)
             positions = np.sort(blocks[places // block] * block + places % block)
-            if self.latest is None or not np.array_equal(positions, self.latest[0]):
-                self.latest = None  # which frees it first
-                self.latest = positions, self._read(positions)
-            return Rows(self.latest[1], self._order(end - start, epoch, start // self.size))
+            if not np.array_equal(positions, self.in_buffer):
+                self._read(positions, self.buffer[: len(positions)])
+                self.in_buffer = positions
+            return Rows(self.buffer, self._order(end - start, epoch, start // self.size))
 
         for span in cut(n_own, self.size):
             yield Window(len(span), n_own - span.stop, functools.partial(load, span.start, span.stop))

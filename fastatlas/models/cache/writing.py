@@ -19,18 +19,17 @@ from fastatlas._modes import is_sharded
 from fastatlas.models._collect import Activations
 from fastatlas.models._masks import MaskFunction
 from fastatlas.models.cache.labels import Labelled, label
+from fastatlas.models.cache.pending import Pending
 from fastatlas.models.cache.reading import (
     HEADER,
     MANIFEST,
     ActivationCache,
-    Shard,
     read_contents,
     read_manifest,
     shard_path,
 )
 
 _WEIGHTS_COMPARED = 64  # of each parameter: enough to tell models apart, without reading gigabytes
-_MOST_RESERVED = 1 << 28  # bytes for a shard's rows, before they come
 _ELSEWHERE = "Use another folder, or delete this one."
 
 
@@ -70,11 +69,7 @@ class _Writer:
         self.shards = [read_contents(path) for path in paths]
         self.n_sequences = sum(shard.n_sequences for shard in self.shards)
         self.form = (self.shards[0].dim, self.shards[0].dtype) if self.shards else None
-        # The next shard: each batch's labels, its context, and the digest of the inputs so far. The rows
-        # share one buffer; allocated one by one among the model's temporaries, they would fragment the heap.
-        self.pending: list[tuple[list[Tensor], Tensor, str]] = []
-        self.buffer: Tensor | None = None
-        self.pending_rows, self.pending_bytes, self.digest = 0, 0, ""
+        self.pending, self.digest = Pending(shard_bytes), ""
 
     def skip_finished(self, batches: Iterator[Any]) -> None:
         for index, shard in enumerate(self.shards):
@@ -99,38 +94,24 @@ class _Writer:
                 f"the activations must be finite, got NaN or infinity in sequence "
                 f"{labelled.shard.sequences[row]} at position {labelled.shard.positions[row]}"
             )
-        start, end = self.pending_rows, self.pending_rows + len(rows)
-        if self.buffer is None or end > len(self.buffer):
-            earlier = rows[:0] if self.buffer is None else self.buffer[:start]
-            room = min(self.shard_bytes, _MOST_RESERVED) // (rows.shape[1] * rows.element_size())
-            self.buffer = rows.new_empty(2 * max(end, room), rows.shape[1])
-            self.buffer[:start] = earlier
-        self.buffer[start:end] = rows
         self.digest = _digest(self.digest, batch)
-        self.pending.append(([*labelled.shard[1:]], labelled.context, self.digest))
-        self.pending_rows, self.n_sequences = end, self.n_sequences + len(labelled.context)
-        self.pending_bytes += sum(part.nbytes for part in (*labelled.shard, labelled.context))
-        if self.pending_bytes >= self.shard_bytes:
+        self.pending.add(labelled, self.digest)
+        self.n_sequences += len(labelled.context)
+        if self.pending.extent.n_bytes >= self.shard_bytes:
             self.flush()
 
     def flush(self) -> None:
-        if self.buffer is None or not self.pending:
+        extent = self.pending.extent
+        if not extent.n_batches:
             return
-        labels, contexts, digests = zip(*self.pending, strict=True)
-        tensors = Shard(
-            self.buffer[: self.pending_rows], *map(torch.cat, zip(*labels, strict=True))
-        )._asdict()
-        self.pending, self.pending_rows, self.pending_bytes = [], 0, 0
-        lengths = [context.shape[1] for context in contexts for _ in range(len(context))]
-        tensors["context"] = torch.cat([context.flatten() for context in contexts])
-        tensors["context_starts"] = torch.tensor([0, *itertools.accumulate(lengths)])
+        tensors = self.pending.pop()
         path = shard_path(self.folder, len(self.shards))
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             if self.is_new:
                 self.write_manifest(None)
             with staged(self.folder) as stage:
-                metadata = {"n_batches": str(len(digests)), "digest": digests[-1]}
+                metadata = {"n_batches": str(extent.n_batches), "digest": extent.digest}
                 write_tensors(stage / path.name, tensors, metadata)
         except OSError as error:
             raise OSError(
