@@ -13,7 +13,7 @@ from torch import nn
 import fastatlas
 from benchmarks import docs, machine
 
-SEEDS = range(100, 110)  # nothing was tuned on these
+SEEDS = range(200, 210)  # nothing was tuned on these
 N_CHARTS, N_TRAIN = 512, 8000
 
 

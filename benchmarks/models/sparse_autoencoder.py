@@ -9,7 +9,7 @@ from torch.nn.functional import embedding_bag, mse_loss, normalize
 import fastatlas
 
 DIM, LATENTS, ACTIVE, BATCH_ROWS = 768, 2048, 32, 512
-N_CHARTS, CHART_DIM, TOP_K = 64, 4, 2
+N_CHARTS, CHART_DIM, TOP_K = 256, 4, 2
 
 
 def atlas() -> fastatlas.AtlasAutoencoder:

@@ -14,7 +14,8 @@ from fastatlas.layer import gates
 _FRAME_MARGIN = 1.0
 # With fewer rows than this in a chart, the gate starts softer: by at most a factor, past which charts that
 # are not neighbours overlap too.
-_AMPLE_ROWS, _MOST_SOFTENING = 64, 2.0
+_AMPLE_ROWS, _MOST_SOFTENING = 50, 2.5
+_FEW_CHARTS = 20  # have cells so large that any softening would fill the shape's holes
 _ON_A_CENTRE = 1e-5  # a squared distance that may be rounding alone
 
 
@@ -24,7 +25,9 @@ def _softening(rows: Tensor, centres: Tensor, chart_dim: int) -> float:
     W knows that charts meet in a corner only from the nearest row, which in a thin sample is far off.
     Training then sharpens the gate, as its centres move apart, and the nerve tears.
     """
-    factor = min(_AMPLE_ROWS * len(centres) / len(rows), _MOST_SOFTENING)
+    factor = min(
+        (_AMPLE_ROWS * len(centres) / len(rows)) ** 2, (len(centres) / _FEW_CHARTS) ** 0.5, _MOST_SOFTENING
+    )
     if factor <= 1 or chart_dim == 1:  # a curve's cells have no corners
         return 1.0
     spread = torch.cat([block.amin(1) for block in squared_distances(rows, centres)]).median()
