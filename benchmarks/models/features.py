@@ -15,7 +15,7 @@ from benchmarks import docs, machine
 from benchmarks.models import sparse_autoencoder as peers
 from examples.distilgpt2_setup import Experiment, load_documents, unexplained_variance
 
-STEPS, SEED = 400, 0
+STEPS, SEED = 800, 0
 PEER_RATES = (4e-3, 8e-3, 16e-3)
 TEST_TOKENS, TUNING_TOKENS = 6000, 4000  # at least: a set takes whole documents
 
@@ -36,7 +36,7 @@ def measure() -> dict[str, Any]:
     experiment = Experiment((training, test))
     rows, tuning_rows = experiment.train, experiment.activations(tuning)
     layer = peers.atlas()
-    fastatlas.train(layer, rows, steps=STEPS, batch_size=peers.BATCH_ROWS, seed=SEED, log_every=STEPS)
+    fastatlas.train(layer, rows, steps=STEPS, batch_size=peers.BATCH_ROWS, seed=SEED, progress=False)
     trained = {rate: peers.trained(rows, STEPS, rate, SEED) for rate in PEER_RATES}
     tuned = {rate: unexplained_variance(peer, tuning_rows) for rate, peer in trained.items()}
     best = min(tuned, key=tuned.__getitem__)

@@ -18,8 +18,15 @@ import triton
 from benchmarks.gpu import checks, sweep
 from benchmarks.gpu.cases import SHAPES, Case, make_inputs, step
 from benchmarks.gpu.compiler import TARGETS, compile_layer_step, compile_overlap, compile_step, pretend
-from fastatlas_kernels.interface import MAX_CHART_DIM, MAX_CHARTS, MAX_DIM, MAX_ROUTED_CHARTS
-from fastatlas_kernels.triton import config
+from fastatlas_kernels.interface import (
+    MAX_CHART_DIM,
+    MAX_CHARTS,
+    MAX_DIM,
+    MAX_FEATURES,
+    MAX_ROUTED_CHARTS,
+    Features,
+)
+from fastatlas_kernels.triton import config, features_backward, features_forward
 
 DOT_KERNELS = {
     "forward",
@@ -99,6 +106,24 @@ def limits(arch, dtype, chart_dim=MAX_CHART_DIM, with_error=True):
     assert_launchable(arch, launches + compile_overlap(arch, 2**23 + 1, MAX_CHARTS))
 
 
+def features(arch):
+    """A step of top-k features, at a common size and at the limits."""
+    for n_rows, dim, n_features, dtype in (
+        (4096, 768, 24576, torch.float32),
+        (9, 2047, MAX_FEATURES, torch.bfloat16),
+    ):
+        x, matrix = (
+            torch.empty(n_rows, dim, device="meta"),
+            torch.empty(n_features, dim, dtype=dtype, device="meta"),
+        )
+        weights = Features(matrix, matrix.new_empty(n_features), matrix)
+        with pretend(arch) as launches:
+            y, values, indices = features_forward(x, weights, 32)
+            features_backward(y, values, x, weights, values, indices, True)
+        assert {launch.name for launch in launches} == {"select", "rank", "gate_rows", "pulls", "gate_weight"}
+        assert_launchable(arch, launches)
+
+
 def precision(arch):
     """float32 dots reach the tensor cores only when torch allows TF32."""
     for setting, expected in (("highest", ""), ("high", "HMMA")):
@@ -151,6 +176,7 @@ def switches(arch):
 
 def everything(*targets):
     for arch in targets or TARGETS:
+        features(arch)
         shapes(arch, "overlap", *SHAPES, *(f"{name}+error" for name in SHAPES))
         for variant in itertools.product(("bfloat16", "float32", "tf32"), (16, 64, 128), (False, True)):
             limits(arch, *variant)

@@ -52,6 +52,10 @@ def test_the_size_limits_fit_a_consumer_card():
     check("limits", "sm_89", "float16")
 
 
+def test_the_features_fit_a_consumer_card():
+    check("features", "sm_89")
+
+
 def test_float32_follows_the_matmul_precision_setting():
     check("precision", "sm_89")
 
