@@ -20,6 +20,7 @@ from fastatlas.topology.reading import Topology
 
 MAX_LOOPS = 64
 _KNOTS = 1024  # of the map that evens an angle out
+_WIDTH = 2 / 3  # of a chart's mass, over its reach: less follows the density's detail, and its noise too
 
 
 def circular_coordinates(
@@ -132,7 +133,7 @@ def _evened(turns: Tensor, turning: Turning, masses: Floats) -> Tensor:
     knots = np.linspace(0, 1, _KNOTS + 1)
     columns = []
     for column, middles, reach, mass in zip(turns.T, turning.turns.T, turning.reach.T, masses.T, strict=True):
-        widths = np.maximum(reach / 3, 1 / _KNOTS)
+        widths = np.maximum(_WIDTH * reach, 1 / _KNOTS)
         below = np.sum([ndtr((knots[:, None] + lap - middles) / widths) @ mass for lap in (-1, 0, 1)], axis=0)
         columns.append(np.interp(column.numpy(), knots, (below - below[0]) / (below[-1] - below[0])))
     return torch.from_numpy(np.column_stack(columns)).to(turns)
