@@ -1,9 +1,7 @@
 """The checkpoint on disk: a folder with `config.json` and `model.safetensors`."""
 
-import hashlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fastatlas._folders import staged
+from fastatlas._folders import checksum, staged, write_tensors
 from fastatlas._modes import is_sharded
 from fastatlas.layer.gates import DistanceGate
 
@@ -93,21 +91,14 @@ def check_replaceable(folder: Path) -> None:
 
 def _write(folder: Path, arguments: Mapping[str, Any], state: Mapping[str, Tensor]) -> None:
     """Write both files aside, then rename them into place. The folder's other files stay."""
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
     _check_whole(state)
     check_replaceable(folder)
     # The copies also part tied tensors, which safetensors refuses.
     tensors = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in state.items()}
-    metadata = {"format": "pt", "arguments": json.dumps(arguments), "sha256": _checksum(tensors)}
+    metadata = {"format": "pt", "arguments": json.dumps(arguments), "sha256": checksum(tensors)}
     with staged(folder, lambda stage: move_in(stage, folder)) as stage:
         (stage / CONFIG).write_text(json.dumps(_config(arguments), indent=2) + "\n", encoding="utf-8")
-        try:
-            save_file(tensors, stage / TENSORS, metadata)
-        except SafetensorError as error:
-            raise OSError(f"could not write {TENSORS}: {error}") from error
-        shutil.copymode(stage / CONFIG, stage / TENSORS)
+        write_tensors(stage / TENSORS, tensors, metadata)
 
 
 def move_in(stage: Path, folder: Path) -> None:
@@ -136,14 +127,6 @@ def _current_config(config: Path) -> Path:
     except (FileNotFoundError, KeyError, ValueError, SafetensorError):
         return config
     return waiting if next_config == _config(saved_with) else config
-
-
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -185,7 +168,7 @@ def _read_state(path: Path, arguments: Mapping[str, Any], skeleton: nn.Module) -
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file: {error}") from error
     _check_state(str(path), state, skeleton)
-    if "sha256" in metadata and metadata["sha256"] != _checksum(state):
+    if "sha256" in metadata and metadata["sha256"] != checksum(state):
         raise ValueError(f"{path} is damaged: its tensors do not match the checksum that was saved with them")
     saved_with = metadata.get("arguments")
     if saved_with is not None and saved_with != json.dumps(arguments):

@@ -42,6 +42,8 @@ class Dictionary(nn.Module):
     def reset_parameters(self, generator: torch.Generator | None = None) -> None:
         """Random directions of unit length. A CPU `generator` gives the same ones on every device."""
         decoder = self.dec_weight
+        if decoder.is_meta:  # its arithmetic would import torch's compiler, on every save and load
+            return
         drawn = decoder if generator is None else torch.empty_like(decoder, device="cpu")
         decoder.copy_(nn.init.normal_(drawn, generator=generator))
         self.normalize()

@@ -168,7 +168,7 @@ class OverlapTracker(nn.Module):
 
     def _move(self, device: torch.device) -> None:
         self._sums, self._gains, self._count = (
-            torch.full_like(tensor, blank, device=device) if tensor.is_meta else tensor.to(device)
+            tensor.new_full(tensor.shape, blank, device=device) if tensor.is_meta else tensor.to(device)
             for tensor, blank in ((self._sums, 0), (self._gains, 1), (self._count, 0))
         )
 
