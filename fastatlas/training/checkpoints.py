@@ -56,6 +56,11 @@ class Checkpoints:
         self.progress: Progress | None = None
         self._tensors: dict[str, Tensor] = {}
         with ranks.together():
+            if (folder / _RUN).exists():
+                raise ValueError(
+                    f"checkpoint_dir must be a run's folder, such as {folder.parent}, got one of its "
+                    f"checkpoints, {folder.name}"
+                )
             steps = self._steps()
             if steps:
                 self._read(steps[-1])

@@ -195,6 +195,8 @@ class Run:
             return
         self._check_finite()
         sample = self.ranks.pooled(self._sample(), limit * self.ranks.size)
+        if len(sample) < layer.n_charts or (sample == sample[0]).all():  # which could place no chart
+            return
         layer.revive(sample, optimizer=self.optimizer, seed=self.settings.seed + self.step)
         moments = [value for weight in layer.parameters() for value in self.optimizer.state[weight].values()]
         self.ranks.follow_first([*layer.parameters(), *layer.buffers(), *moments])

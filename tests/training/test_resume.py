@@ -82,6 +82,11 @@ def test_another_runs_checkpoint_is_refused(stopped):
         assert same(layer, blank(**form))
 
 
+def test_a_checkpoint_is_not_taken_for_an_empty_run(stopped):
+    with pytest.raises(ValueError, match="a run's folder, such as .* checkpoints, step-000000010"):
+        quick(blank(), X.split(50), checkpoint_dir=stopped["checkpoint_dir"] / "step-000000010")
+
+
 def test_the_last_checkpoint_survives_bad_rows(stopped):
     for bad, message in [(X[:9] * torch.nan, "nan at row 700"), (X[:9, :4], "D = 5 in every batch")]:
         with pytest.raises(ValueError, match=message):

@@ -142,6 +142,13 @@ def test_dead_charts_are_revived_unless_something_is_frozen():
     assert torch.equal(frozen.gate.centres, centres) and not torch.equal(frozen.enc_weight, charts)
 
 
+@pytest.mark.parametrize(("data", "sample_rows"), [(X, 11), (X[:11], 256), (X[:1].repeat(50, 1), 256)])
+def test_a_sample_that_can_place_no_chart_revives_none(data, sample_rows):
+    (layer := blank()).initialize(X)
+    quick(left := copy.deepcopy(layer), data, steps=20, sample_rows=sample_rows, revive_every=0)
+    assert quick(layer, data, steps=20, sample_rows=sample_rows).steps == 20 and same(layer, left)
+
+
 def test_features_keep_unit_length_unless_they_are_frozen():
     quick(layer := blank(), X, lr=0.05)
     decoder = layer.dictionary.dec_weight
