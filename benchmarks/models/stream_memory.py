@@ -6,7 +6,6 @@ python -m benchmarks.models.stream_memory
 import json
 import multiprocessing
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -23,7 +22,7 @@ LAYER = {"n_charts": 64, "chart_dim": 4, "top_k": 2, "n_features": 512, "feature
 CALLS = ("`train` on `collect` of a generator", "`cache_activations`", "`train` on that cache")
 
 
-def measure(call: str, n_rows: int, folder: Path) -> dict[str, float]:
+def measure(call: str, n_rows: int, folder: Path) -> int:
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(VOCABULARY, DIM), nn.Linear(DIM, DIM), nn.GELU())
     layer = fastatlas.AtlasAutoencoder(DIM, **LAYER)
@@ -40,12 +39,11 @@ def measure(call: str, n_rows: int, folder: Path) -> dict[str, float]:
         )
         assert train(layer, data, checkpoint_dir=folder / f"run-{is_live}", progress=False).rows == n_rows
 
-    start = time.perf_counter()
-    return {"peak_bytes": peak_bytes(run, "cpu"), "seconds": time.perf_counter() - start}
+    return peak_bytes(run, "cpu")
 
 
 def main() -> None:
-    found: dict[str, list[dict[str, float]]] = {call: [] for call in CALLS}
+    found: dict[str, list[int]] = {call: [] for call in CALLS}
     # A process for each call, so that none finds memory that another has freed.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for n_rows in ROWS:
@@ -53,9 +51,9 @@ def main() -> None:
                 for call in CALLS:
                     found[call].append(pool.submit(measure, call, n_rows, Path(folder)).result())
     where = machine.describe()
-    result = {"machine": where, "dim": DIM, "layer": LAYER, "rows": ROWS, "calls": found}
+    result = {"machine": where, "dim": DIM, "layer": LAYER, "rows": ROWS, "peak_bytes": found}
     (machine.RESULTS / "stream-memory.json").write_text(json.dumps(result, indent=1) + "\n")
-    peaks = {call: [run["peak_bytes"] / 2**20 for run in runs] for call, runs in found.items()}
+    peaks = {call: [peak / 2**20 for peak in runs] for call, runs in found.items()}
     table = docs.table(
         ["Call", *(f"{n:,} rows ({4 * DIM * n / 2**20:,.0f} MiB)" for n in ROWS), "Ratio"],
         [
