@@ -1,4 +1,5 @@
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -53,6 +54,7 @@ def file_size_limit(n_bytes):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (n_bytes, before[1]))
     try:
-        yield
+        with mock.patch("sys.dont_write_bytecode", True):  # an import would leave a truncated file
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
