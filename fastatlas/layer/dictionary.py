@@ -62,11 +62,11 @@ class Dictionary(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`mixed` plus the features of x - mixed, and their values and indices. A masked row has none."""
         scale, base = scale.clone(), at_least_float32(mixed)  # DDP may overwrite a buffer before backward
-        residual = x - base
+        excess = base - x  # with the sign in the factor, backward has no pass that only negates
         if mask is not None:
-            residual = torch.where(mask[..., None], residual, 0)
+            excess = torch.where(mask[..., None], excess, 0)
         rows, values, indices = ops.top_features(
-            residual * scale.reciprocal(),
+            excess.mul_(-scale.reciprocal()),
             self.enc_weight,
             self.enc_bias,
             self.dec_weight,
