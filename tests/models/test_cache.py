@@ -105,6 +105,18 @@ def test_it_resumes_and_grows_without_running_a_batch_twice(tmp_path):
     assert len(calls) == len(BATCHES)
 
 
+def test_a_lost_shard_is_written_again_and_never_mixed_with_the_old(tmp_path):
+    model, batches = Wrapping(), rows(10, 3).split(2)
+    expected = whole(cache_activations(model, "inner", batches, tmp_path, shard_bytes=1))
+    (tmp_path / "shard-000001.safetensors").unlink()
+    with pytest.raises(ValueError, match="must be finite"):
+        cache_activations(model, "inner", [*batches[:3], batches[3] * torch.nan], tmp_path)
+    with pytest.raises(ValueError, match="unfinished"):
+        ActivationCache(tmp_path)
+    for _ in range(2):
+        assert all(map(torch.equal, whole(cache_activations(model, "inner", batches, tmp_path)), expected))
+
+
 def test_a_full_disk_loses_no_shard(tmp_path):
     batches = [rows(2, 3), rows(50, 9), rows(1, 4)]
     with file_size_limit(4000), pytest.raises(OSError, match=r"shard-000001.*earlier shards are intact"):

@@ -83,7 +83,7 @@ def test_another_runs_checkpoint_is_refused(stopped):
 
 
 def test_a_checkpoint_is_not_taken_for_an_empty_run(stopped):
-    with pytest.raises(ValueError, match="a run's folder, such as .* checkpoints, step-000000010"):
+    with pytest.raises(ValueError, match=r"a run's folder, such as .* checkpoints, step-000000010"):
         quick(blank(), X.split(50), checkpoint_dir=stopped["checkpoint_dir"] / "step-000000010")
 
 

@@ -57,7 +57,8 @@ class _Writer:
     def __init__(self, folder: Path, settings: dict[str, str], shard_bytes: int) -> None:
         self.folder, self.settings, self.shard_bytes = folder, settings, shard_bytes
         self.is_new = not (folder / MANIFEST).exists()
-        if self.is_new and any(folder.glob("shard-*.safetensors")):
+        found = set(folder.glob("shard-*.safetensors"))
+        if self.is_new and found:
             raise FileExistsError(f"{folder} holds shards but no {MANIFEST}. {_ELSEWHERE}")
         saved = settings if self.is_new else read_manifest(folder)
         for name, value in settings.items():
@@ -65,8 +66,11 @@ class _Writer:
                 raise ValueError(
                     f"{folder} holds a cache with {name} {saved.get(name)!r}, got {value!r}. {_ELSEWHERE}"
                 )
-        paths = itertools.takewhile(Path.exists, (shard_path(folder, index) for index in itertools.count()))
+        numbered = (shard_path(folder, index) for index in itertools.count())
+        paths = list(itertools.takewhile(found.__contains__, numbered))
         self.shards = [read_contents(path) for path in paths]
+        # What follows a lost shard is written again, and perhaps cut at other batches.
+        self.stale = {path for path in found - set(paths) if path.stem.removeprefix("shard-").isdigit()}
         self.n_sequences = sum(shard.n_sequences for shard in self.shards)
         self.form = (self.shards[0].dim, self.shards[0].dtype) if self.shards else None
         self.pending, self.digest = Pending(shard_bytes), ""
@@ -108,8 +112,10 @@ class _Writer:
         path = shard_path(self.folder, len(self.shards))
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            if self.is_new:
+            if self.is_new or self.stale:
                 self.write_manifest(None)
+            while self.stale:
+                self.stale.pop().unlink()
             with staged(self.folder) as stage:
                 metadata = {"n_batches": str(extent.n_batches), "digest": extent.digest}
                 write_tensors(stage / path.name, tensors, metadata)
