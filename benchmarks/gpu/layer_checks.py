@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from fastatlas.fitting.neighbours import gap_fillers
 from torch import Tensor
 
 import fastatlas
@@ -20,7 +21,6 @@ from fastatlas import AtlasAutoencoder
 from fastatlas._precision import without_tf32
 from fastatlas.fitting.covers import EvenCovers
 from fastatlas.fitting.dataset import Dataset
-from fastatlas.fitting.neighbours import gap_fillers
 from fastatlas.fitting.source import Source
 from fastatlas.fitting.training import train
 

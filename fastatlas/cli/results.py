@@ -43,6 +43,9 @@ def summarise(result: FitResult, seed: int, notes: list[str]) -> dict[str, Any]:
     return {
         "betti": list(topology.betti),
         "reliable": topology.reliable,
+        "n_agreeing": topology.n_agreeing,
+        "n_resamples": topology.n_resamples,
+        "margin": topology.margin,
         "orientable": is_orientable,
         "warnings": list(topology.warnings),
         "notes": notes,
@@ -73,7 +76,7 @@ def as_text(summary: dict[str, Any]) -> str:
         unexplained += f", {summary['inlier_unexplained_variance']:.3g} without the outliers"
     lines = [
         ("Betti numbers", f"{tuple(summary['betti'])}: pieces, loops, voids"),
-        ("Reliable", "yes, independent covers agree" if summary["reliable"] else "no"),
+        ("Reliable", "yes, resamples of the rows agree" if summary["reliable"] else "no"),
         ("Orientable", _ORIENTABLE[summary["orientable"]]),
         ("Unexplained variance", unexplained),
         (

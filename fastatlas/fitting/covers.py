@@ -1,87 +1,104 @@
-"""Covers made for reading topology: cells of one size whatever the density, centred clear of the noise."""
+"""Covers made for reading topology: each piece at its own scale, in even cells centred clear of the noise."""
 
-import bisect
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastatlas.geometry import Cover, find_cover, gated_charts, row_blocks, squared_distances
+from fastatlas.geometry import Cover, OffsetCover, row_blocks
+from fastatlas.geometry.denoising import THIN, flatten, noise_scale, settle, signal_axes
+from fastatlas.geometry.graph_cells import cell_centres, even_weights
+from fastatlas.geometry.kmeans import usual_temperature
+from fastatlas.geometry.neighbours import NEIGHBOURS, find_neighbours, gap_fillers
+from fastatlas.geometry.pieces import join
 from fastatlas.layer import OverlapTracker
-from fastatlas.ops._gate import Weighed, weigh
+from fastatlas.ops._gate import weigh
 from fastatlas.topology.reading import Filtration
 from fastatlas_kernels.interface import Gate
 
-_LEAST_COUNT = 4
-_PROBES = 256
-_THICK = 0.35  # from this thickness on, the centres are settled
-_NOISY = (0.48, 0.66)  # and over this range, noise takes over from uneven density as the thing to fight
-# Multiples of the usual temperature at those three. Softer cells let more rows vouch for each edge, and
-# blur finer detail.
-_SOFTNESS = (3, 4, 6.5)
 MAX_RESOLVED_DIM = 3  # a few hundred cells show no detail of a manifold with more dimensions
-_SETTLING_STEPS = 20
+_RESAMPLE_SHARE = 0.95
+_ROWS_PER_CELL = 5.5
+_SPARSE_ROWS_PER_CELL = 12  # where a curve is sparsest: one chance gap can cut it
+_CELLS_PER_PATCH = 11.5  # on a surface, where a patch is just wider than the noise
+_THICK = 0.5  # from `THIN` to here, noise takes over from uneven density as the thing to fight
+_SOFTNESS = (2.1, 11)  # at those two, in usual temperatures. Softer cells let more rows vouch for an edge
+_RESOLVED = 1e-4  # of the data's radius: float32 logits cannot cut a smaller piece into cells
 
 
-def _weigh(rows: Tensor, cover: Cover, top_k: int | None = None, backend: str = "reference") -> Weighed:
-    return weigh(rows, Gate(cover.centres, None, rows.new_tensor(cover.temperature)), top_k, backend)
+class Piece:
+    """Distinct, shuffled `rows` [n, D] that lie together, in a frame of their own and without noise axes.
+
+    Attributes:
+        n_cells: how many its rows can bear. A speck gets one.
+        thickness: 0 for a clean curve or surface, and 1 for a round blob.
+    """
+
+    def __init__(self, rows: Tensor, chart_dim: int, share_of_data: float) -> None:
+        self.rows, self._chart_dim = rows, chart_dim
+        self._middle = rows.double().mean(0)
+        local = (rows - self._middle).float()
+        self._scale = float(local.square().sum(1).mean().sqrt())
+        self.is_speck = self._scale < _RESOLVED or len(rows) <= NEIGHBOURS
+        self.n_cells, self.thickness = 1.0, 0.0
+        if self.is_speck:
+            return
+        self._axes = signal_axes(local.div_(self._scale))
+        self._local = local if self._axes is None else local @ self._axes.T
+        patch, self.thickness = noise_scale(self._local, chart_dim)
+        self._patch = patch if chart_dim <= MAX_RESOLVED_DIM else 0
+        n_rows = _RESAMPLE_SHARE * len(rows)
+        affordable = 24 * (n_rows / share_of_data) ** 0.25 * share_of_data
+        most = min(n_rows / _ROWS_PER_CELL, affordable)
+        if chart_dim == 1 and not patch:
+            spacing = find_neighbours(self._local).distances[:, -1]
+            most = min(most, float((spacing / spacing.quantile(0.98)).sum()) / _SPARSE_ROWS_PER_CELL)
+        self.n_cells = max(most, min(n_rows / 3, 32))
+        if self._patch:
+            # A curve gets the root: more cells would sit side by side in its band of noise.
+            self.n_cells = min(self.n_cells, _CELLS_PER_PATCH * (n_rows / patch) ** min(chart_dim / 2, 1))
+
+    def draw(self, n_cells: int, rng: np.random.Generator) -> tuple[Cover, Tensor]:
+        """At most `n_cells` cells on a fresh resample, and points in its chance gaps. Both are float64."""
+        if self.is_speck:
+            return Cover(self._middle[None], math.inf), self._middle[None][:0]
+        n_rows, dim = len(self.rows), self._chart_dim
+        # Of a few rows none can be spared, and resamples differ in their cells alone.
+        noisy = self._local[rng.permutation(n_rows)[: max(math.ceil(_RESAMPLE_SHARE * n_rows), 200)]]
+        rows = flatten(noisy, dim, self._patch // 2) if self._patch else noisy
+        neighbours = find_neighbours(rows, min(NEIGHBOURS, max(len(rows) // NEIGHBOURS, 3)))
+        fillers, beside = gap_fillers(neighbours)
+        points = torch.cat([rows, fillers])
+        beside = torch.cat([torch.arange(len(rows), device=rows.device), beside])
+        # In heavy noise the sparse places are the noise's tails, which must not be evened out or filled.
+        noise = float(np.interp(self.thickness, (THIN, _THICK), (0, 1)))
+        weights = even_weights(points, n_cells) ** (1 - noise)
+        centres = cell_centres(neighbours, points, beside, weights, n_cells, rng)
+        if self._patch and dim == 1:  # a surface's cells have too few rows each to gain by it
+            centres = settle(centres, noisy, rows)
+        temperature = float(np.interp(noise, (0, 1), _SOFTNESS)) * usual_temperature(points, weights, centres)
+        fillers = fillers[: round((1 - noise) * len(fillers))]
+        return Cover(self._outside(centres), temperature * self._scale**2), self._outside(fillers)
+
+    def _outside(self, points: Tensor) -> Tensor:
+        return (points if self._axes is None else points @ self._axes).double() * self._scale + self._middle
 
 
-def filtration(rows: Tensor, cover: Cover, floor: float, backend: str, top_k: int | None) -> Filtration:
+def draw(pieces: list[Piece], n_cells: int, rng: np.random.Generator) -> tuple[Cover | OffsetCover, Tensor]:
+    """One gate of about `n_cells` for all the pieces, and points in their chance gaps."""
+    spare = np.cumsum([0.0, *(piece.n_cells - 1 for piece in pieces)])
+    counts = 1 + np.diff((spare / max(spare[-1], 1) * max(n_cells - len(pieces), 0)).round())
+    covers, fillers = zip(*(p.draw(int(n), rng) for p, n in zip(pieces, counts, strict=True)), strict=True)
+    return join(covers, [piece.rows for piece in pieces]), torch.cat(fillers).float()
+
+
+def filtration(rows: Tensor, cover: Cover | OffsetCover, backend: str, top_k: int | None) -> Filtration:
     """The nerves that a layer with this gate would give on `rows`."""
+    offsets = cover.offsets.float() if isinstance(cover, OffsetCover) else None
+    gate = Gate(cover.centres.float(), offsets, rows.new_tensor(cover.temperature))
     tracker = OverlapTracker(len(cover.centres), backend=backend, device=rows.device)
     for block in row_blocks(rows, len(cover.centres)):
-        alpha, charts, *_ = _weigh(block, cover, top_k, backend)
+        alpha, charts, *_ = weigh(block, gate, top_k, backend)
         tracker.update(alpha, charts=charts)
-    return Filtration(tracker.compute(), floor)
-
-
-class EvenCovers:
-    """Draws covers of about `n_charts` on `rows` [N, D] and their `fillers`, which come widest gap first."""
-
-    def __init__(self, rows: Tensor, fillers: Tensor, chart_dim: int, n_charts: float) -> None:
-        points = torch.cat([rows, fillers])
-        probes = torch.cat(list(squared_distances(points[:: max(len(points) // _PROBES, 1)], points)))
-
-        def balls_needed(squared_radius: float) -> float:
-            counts = probes.clone().lt_(squared_radius).sum(1).clamp(min=_LEAST_COUNT)
-            return len(points) * float(counts.reciprocal().mean())
-
-        options = torch.logspace(1, -5, 255, device="cpu").tolist()
-        found = bisect.bisect(options, n_charts / 2.5, hi=len(options) - 1, key=balls_needed)
-        counts = torch.cat([block.lt_(options[found]).sum(1) for block in squared_distances(points, points)])
-        # With every ball weighing the same, k-means makes cells of one size, and one temperature suits all.
-        weights = counts.clamp(min=_LEAST_COUNT).reciprocal()
-
-        thickness = _thickness(points, weights, math.ceil(0.75 * n_charts), chart_dim)
-        self._settles = thickness > _THICK
-        # In heavy noise the sparse places are the noise's tails, which must not be evened out or filled.
-        noise = float(np.interp(thickness, _NOISY, (0, 1)))
-        self.fillers = fillers[: round((1 - noise) * len(fillers))]
-        self.points = points[: len(rows) + len(self.fillers)]
-        self._weights = weights[: len(self.points)] ** (1 - noise)
-        self._softness = float(np.interp(thickness, (_THICK, *_NOISY), _SOFTNESS))
-
-    def draw(self, n_charts: int, rng: np.random.Generator) -> Cover:
-        centres, temperature = find_cover(self.points, n_charts, int(rng.integers(2**62)), self._weights)
-        cover = Cover(centres, self._softness * temperature)
-        # EM for a mixture of round Gaussians. Centres cannot stay apart in a direction where the data is
-        # thinner than the Gaussians, so they leave a layer of noise for the surface in the middle of it.
-        for _ in range(_SETTLING_STEPS if self._settles else 0):
-            alpha = _weigh(self.points, cover).alpha.mul_(self._weights[:, None])
-            mass = alpha.sum(0)[:, None]
-            cover = cover._replace(centres=torch.where(mass > 0, alpha.T @ self.points / mass, cover.centres))
-        return cover
-
-
-def _thickness(points: Tensor, weights: Tensor, n_charts: int, chart_dim: int) -> float:
-    """A typical cell's spread across the data over its spread along it.
-
-    A curve counts as 0: a thick one is still a good tube, and settling would clump its centres.
-    """
-    if not 1 < chart_dim < min(points.shape[1], MAX_RESOLVED_DIM + 1):
-        return 0.0
-    cover = find_cover(points, n_charts, 0, weights)
-    spread = gated_charts(points, lambda block: _weigh(block, cover).alpha, n_charts, chart_dim + 1).margins
-    return float((spread[:, -1] / spread[:, 0]).nan_to_num().median())
+    return Filtration(tracker.compute())

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastatlas._precision import without_autocast
-from fastatlas.fitting.copies import Thinning, label_copies, without_copies
-from fastatlas.fitting.neighbours import Support, find_neighbours
 from fastatlas.fitting.source import Sample, Source
-from fastatlas.geometry import Cover, row_blocks
+from fastatlas.geometry import Cover, OffsetCover, row_blocks
+from fastatlas.geometry.copies import Thinning, label_copies, without_copies
+from fastatlas.geometry.neighbours import Support, find_neighbours
 from fastatlas.layer import AtlasAutoencoder
 
 BATCH_ROWS = 256
@@ -22,6 +23,7 @@ _MAX_HELD_OUT = 2048
 _REFERENCE_ROWS = 4096  # neighbours cost the square of this
 _COMPARED_ROWS = 1 << 15  # searched for copies
 _WITNESS_ROWS = 8192
+_SYMMETRY_ROWS = 512
 _EPOCHS_PER_SAMPLE = 2
 _MAX_OUTLIER_SHARE = 0.25
 _FLOAT32_DIGITS_LEFT = 2e-5  # the data's spread over its size, below which rounding shows
@@ -56,6 +58,7 @@ class Dataset:
         if chart_dim > self.dim:
             raise ValueError(f"chart_dim must be at most the data's width, D = {self.dim}, got {chart_dim}")
         self._fits_in_sample = len(rows) == self.n_rows
+        self.looks_like_distances = self.n_rows == self.dim and _look_like_distances(rows, positions)
         rows = rows.to(self.device)
         self._thinning = Thinning(rows, 2 * min_charts)
         if not (kept := self._thinning.keeps(rows, positions)).all():
@@ -102,8 +105,9 @@ class Dataset:
     def in_frame(self, rows: Tensor) -> Tensor:
         return (rows - self._centre).div_(self._scale)
 
-    def in_data_units(self, cover: Cover) -> Cover:
-        return Cover(cover.centres * self._scale + self._centre, cover.temperature * self._scale**2)
+    def in_data_units(self, cover: Cover | OffsetCover) -> Cover | OffsetCover:
+        centres = cover.centres.double() * self._scale + self._centre
+        return cover._replace(centres=centres, temperature=cover.temperature * self._scale**2)
 
     def _is_inlier(self, rows: Tensor) -> Tensor:
         if self._support is None:
@@ -137,6 +141,13 @@ class Dataset:
             outliers.append(start + (~inside).nonzero()[:, 0].cpu())
             yield batch[inside & self._thinning.keeps(batch, start + np.arange(len(batch)))]
             start += len(batch)
+
+
+def _look_like_distances(rows: Tensor, positions: NDArray[np.int64]) -> bool:
+    """Whether `rows` [n, N], at `positions` [n], are those of a symmetric matrix with a zero diagonal."""
+    corner = rows[:_SYMMETRY_ROWS, positions[:_SYMMETRY_ROWS]]
+    rounding = 1e-3 * float(corner.abs().max())
+    return bool(corner.diagonal().abs().max() <= rounding) and torch.allclose(corner, corner.T, atol=rounding)
 
 
 def _robust_frame(rows: Tensor) -> tuple[Tensor, float]:

@@ -15,11 +15,12 @@ from fastatlas.fitting.gate_choice import choose_gate
 from fastatlas.fitting.result import FitResult
 from fastatlas.fitting.source import Data, Source
 from fastatlas.fitting.survey import Survey
-from fastatlas.fitting.training import default_steps, mean_losses, train
+from fastatlas.fitting.training import default_steps, train_charts
 from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
 from fastatlas.ops import backends
-from fastatlas.topology.reading import SMALLEST_TAU, Betti, Filtration, Topology, Window
+from fastatlas.topology.reading import Filtration, Topology
+from fastatlas.training import mean_losses
 
 _NOTABLE_OUTLIER_SHARE = 0.02
 _DOMINANT_SHARE = 0.99
@@ -55,56 +56,48 @@ def fit(
         if size is not None:
             _checks.positive_int(name, size)
     if steps is not None:
-        _check_count("steps", steps)
-    _check_count("seed", seed)
+        _checks.count("steps", steps)
+    _checks.count("seed", seed)
     if n_charts is not None and top_k is not None and top_k > n_charts:
         raise ValueError(f"top_k must be at most n_charts = {n_charts}, got {top_k}")
     _checks.one_of("backend", backend, backends.BACKENDS)
 
     rng = np.random.default_rng(seed)
     source = Source(data, int(rng.spawn(1)[0].integers(2**62)))
-    with (
-        torch.inference_mode(False),
-        without_tf32(),
-        tqdm(desc="Reading", unit="step", disable=not progress, leave=False) as bar,
-    ):
-        dataset = Dataset(source, chart_dim, n_charts or top_k or 1, device, rng)
-        with torch.no_grad(), without_autocast(dataset.device):
+    with torch.inference_mode(False), without_tf32():
+        with tqdm(desc="Reading", bar_format="{desc}{elapsed}", disable=not progress, leave=False) as bar:
+            dataset = Dataset(source, chart_dim, n_charts or top_k or 1, device, rng)
             bar.set_description("Covering")
-            survey = Survey(dataset, chart_dim, backend, rng)
-            cover, window = choose_gate(dataset, survey, chart_dim, n_charts, top_k, backend, rng)
-            layer = _blank_layer(dataset, len(cover.centres), chart_dim, top_k, backend)
-            layer.initialize(dataset.training, cover=dataset.in_data_units(cover))
+            with torch.no_grad(), without_autocast(dataset.device):
+                survey = Survey(dataset, chart_dim, backend, rng)
+                cover = choose_gate(dataset, survey, chart_dim, n_charts, top_k, backend, rng)
+                layer = _blank_layer(dataset, len(cover.centres), chart_dim, top_k, backend)
+                layer.initialize(dataset.training, cover=dataset.in_data_units(cover))
 
-        def read_betti() -> Betti:
-            return _read(_overlaps(layer, [dataset.witnesses]).compute(), window, window[0]).betti
+        def read() -> Topology:
+            return Filtration(_overlaps(layer, [dataset.witnesses]).compute()).read(insist=True)
 
         steps = default_steps(dataset.n_rows, layer) if steps is None else steps
-        bar.set_description("Training")
-        bar.reset(steps)
         with torch.enable_grad(), without_autocast(dataset.device):
-            history, kept = train(
-                layer, dataset.batches(rng), steps, dataset.validation, read_betti, survey.wanted, bar.update
-            )
-
-            bar.set_description("Reading the topology")
+            tracker, layer.overlap = layer.overlap, None  # W comes from a pass of its own
+            history, kept = train_charts(layer, dataset, steps, read, survey.wanted, progress, rng)
             outliers: list[Tensor] = []
-            tracker = _overlaps(layer, dataset.all_inliers(outliers))
+            overlaps = _overlaps(layer, dataset.all_inliers(outliers))
             unexplained, unexplained_in_inliers = (
                 mean_losses(layer, rows)[0] / dataset.variance(rows)
                 for rows in (dataset.held_out, dataset.validation)
             )
-        assert layer.overlap is not None
-        layer.overlap.load_state_dict(tracker.state_dict())
-        topology = _read(tracker.compute(), window, SMALLEST_TAU)
+        assert tracker is not None
+        tracker.load_state_dict(overlaps.state_dict())
+        layer.overlap = tracker
+        topology = survey.judged(Filtration(tracker.compute()).read(insist=True), layer)
         dataset.move_to_origin(layer)
 
     positions = torch.cat(outliers).numpy()
-    doubts = survey.doubts_about(topology.betti, layer)
-    warnings = (*doubts, *topology.warnings, *_warnings_about(dataset, len(positions)))
+    warnings = (*topology.warnings, *_warnings_about(dataset, len(positions)))
     return FitResult(
         layer=layer,
-        topology=dataclasses.replace(topology, reliable=not doubts, warnings=warnings),
+        topology=dataclasses.replace(topology, warnings=warnings),
         unexplained_variance=unexplained,
         inlier_unexplained_variance=unexplained_in_inliers,
         history=history,
@@ -119,6 +112,11 @@ def fit(
 
 
 def _warnings_about(dataset: Dataset, n_outliers: int) -> Iterator[str]:
+    if dataset.looks_like_distances:
+        yield (
+            "The data is square and symmetric with a zero diagonal, so it looks like distances. `fit` takes "
+            "each row for a point's coordinates: pass those, or embed the distances first, as by MDS."
+        )
     if n_outliers > _NOTABLE_OUTLIER_SHARE * dataset.n_rows:
         yield (
             f"{n_outliers:,} of {dataset.n_rows:,} rows were set aside as outliers. Look at them: a real "
@@ -131,13 +129,6 @@ def _warnings_about(dataset: Dataset, n_outliers: int) -> Iterator[str]:
             f"Column {int(column)} (from 0) holds {float(share):.1%} of the variance, so the others barely "
             "count. If it is an index or has other units, leave it out or rescale it."
         )
-
-
-def _check_count(name: str, value: int) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < 0:
-        raise ValueError(f"{name} must be at least 0, got {value}")
 
 
 def _blank_layer(
@@ -159,9 +150,3 @@ def _overlaps(layer: AtlasAutoencoder, batches: Iterable[Tensor]) -> OverlapTrac
             route = layer.route(block)
             tracker.update(route.alpha, charts=route.charts)
     return tracker
-
-
-def _read(overlaps: Tensor, window: Window, floor: float) -> Topology:
-    """Read in the window or, if the nerve is too dense there, as near to it as can be afforded."""
-    filtration = Filtration(overlaps, floor)
-    return filtration.read(filtration.affordable(window))

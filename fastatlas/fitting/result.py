@@ -24,7 +24,7 @@ class FitResult:
 
     Attributes:
         layer: the trained layer, in eval mode. Its tracker holds the W that `topology` was read from.
-        topology: the Betti numbers, and whether independent covers agree on them.
+        topology: the Betti numbers, and whether resamples of the data agree on them.
         unexplained_variance: squared error over variance, on held-out rows, outliers included.
         inlier_unexplained_variance: the same without the outliers, a few of which can decide the first.
         history: the losses and Betti numbers over training, from step 0.

@@ -62,7 +62,7 @@ def find_cover(rows: Tensor, n_charts: int, seed: int, weights: Tensor | None = 
             errors = torch.cat([block.values for block in nearest]).clamp(min=0)
             donors = _draw(weights * errors * ~starved[labels], int(starved.sum()), generator)
             centres[starved] = (rows[donors] + centres[labels[donors]]) / 2
-    return Cover(centres, _temperature(rows, weights, centres))
+    return Cover(centres, usual_temperature(rows, weights, centres))
 
 
 def _draw(odds: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -95,7 +95,7 @@ def _seed_centres(rows: Tensor, weights: Tensor, n_charts: int, generator: torch
     return rows[torch.cat(chosen)]
 
 
-def _temperature(rows: Tensor, weights: Tensor, centres: Tensor) -> float:
+def usual_temperature(rows: Tensor, weights: Tensor, centres: Tensor) -> float:
     """Soft enough that neighbouring cells overlap, and sharp enough that cells two apart hardly do."""
     count = min(2, len(centres))
     nearest = torch.cat(

@@ -46,7 +46,7 @@ def _above(values: Floats, tau: Floats) -> Integers:
     return len(values) - np.searchsorted(np.sort(values), tau, side="right")
 
 
-def flag_persistence(weights: Floats, floor: float) -> Persistence:
+def flag_persistence(weights: Floats, floor: float, field: int) -> Persistence:
     """Filter by falling weight, down to `floor`. `weights` [n, n] is symmetric, with diagonal 1."""
     import gudhi  # here, so that the rest of `fit` can be checked on a GPU machine that lacks it
     from gudhi.flag_filtration.edge_collapse import reduce_graph
@@ -67,7 +67,7 @@ def flag_persistence(weights: Floats, floor: float) -> Persistence:
     tree.insert_batch(np.arange(n)[None], np.full(n, -1.0))
     tree.insert_edges_from_coo_matrix(graph)
     tree.expansion(3)  # without tetrahedra, any four charts that all overlap would enclose a void
-    tree.compute_persistence(homology_coeff_field=FIELD, persistence_dim_max=tree.dimension() < 3)
+    tree.compute_persistence(homology_coeff_field=field, persistence_dim_max=tree.dimension() < 3)
     b0, b1, b2 = (_longest_first(tree.persistence_intervals_in_dimension(k)) for k in range(3))
     return Persistence((b0, b1, b2), max(floor, first_cut, second_cut, third_cut), cone)
 

@@ -1,23 +1,27 @@
 """Read Betti numbers from an overlap matrix, without having to pick a threshold."""
 
-from dataclasses import dataclass, field
+import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fastatlas import _checks
 from fastatlas.topology.matrix import as_overlap_matrix
 from fastatlas.topology.nerve import Nerve
-from fastatlas.topology.persistence import Floats, Integers, Persistence, flag_persistence
-
-Betti = tuple[int, int, int]
-Window = tuple[float, float]
+from fastatlas.topology.persistence import FIELD, Floats, Integers, Persistence, flag_persistence
+from fastatlas.topology.plateaus import Betti as Betti
+from fastatlas.topology.plateaus import Plateau, first_lasting, neighbour_overlaps
+from fastatlas.topology.plateaus import Window as Window
 
 DEFAULT_WINDOW = (1e-6, 1e-3)
+_SHARP = 0.09  # the most that neighbours overlap under a gate that suits the default window
+_LARGEST_FIELD = 46337  # GUDHI's
 SMALLEST_TAU = 1e-12
 _LARGEST_TAU = 0.7
-_DEAD_MASS = 0.05  # of an even share
+DEAD_MASS = 0.05  # of an even share
 _WINDOW_SAMPLES = 41
 _CURVE_SAMPLES = 200
 
@@ -29,7 +33,7 @@ class BettiCurve(NamedTuple):
     betti: Integers
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Topology:
     """What an overlap matrix says about the data's shape.
 
@@ -37,7 +41,10 @@ class Topology:
 
     Attributes:
         betti: the numbers of pieces, loops and voids: the commonest answer in the window.
-        reliable: whether independent covers agree. `fit` sets it; it is None for a single matrix.
+        reliable: whether `fit` found no reason for doubt. None for a single matrix, as are the next two.
+        n_agreeing, n_resamples: how many resamples of the data gave `betti`, and how many there were.
+        margin: how long the weakest counted bar outlasts the noise, over the most that chance gives, so 1
+            is marginal. From `fit`, the median of the agreeing resamples. None if a fixed window was read.
         warnings: what is doubtful, and what to change.
         relative_tau: a threshold in the window at which the complex has exactly `betti`.
         window: the (low, high) range of thresholds that was read.
@@ -55,18 +62,32 @@ class Topology:
     relative_tau: float
     window: Window
     agreement: float
-    charts: Integers = field(repr=False)
-    barcode: tuple[Floats, Floats, Floats] = field(repr=False)
-    curve: BettiCurve = field(repr=False)
-    nerve: Nerve = field(repr=False)
+    charts: Integers = dataclasses.field(repr=False)
+    barcode: tuple[Floats, Floats, Floats] = dataclasses.field(repr=False)
+    curve: BettiCurve = dataclasses.field(repr=False)
+    nerve: Nerve = dataclasses.field(repr=False)
+    n_agreeing: int | None = None
+    n_resamples: int | None = None
+    margin: float | None = None
 
 
-def read_topology(W: Tensor | ArrayLike, *, window: Window = DEFAULT_WINDOW) -> Topology:
-    """Read (b0, b1, b2) from the overlaps W [m, m], as the commonest answer for thresholds in `window`."""
+def read_topology(W: Tensor | ArrayLike, *, window: Window | None = None, field: int = FIELD) -> Topology:
+    """Read (b0, b1, b2) from the overlaps W [m, m], as the commonest answer over a range of thresholds.
+
+    Args:
+        window: that range, as (low, high). By default (1e-6, 1e-3) for a sharp gate, and for a soft one
+            the range of the first answer that outlasts chance.
+        field: the prime that homology is computed modulo. With 2, a Klein bottle reads (1, 2, 1).
+    """
+    _checks.positive_int("field", field)
+    if not 2 <= field <= _LARGEST_FIELD or any(field % k == 0 for k in range(2, math.isqrt(field) + 1)):
+        raise ValueError(f"field must be a prime from 2 to {_LARGEST_FIELD}, got {field}")
+    if window is None:
+        return Filtration(W, field=field).read()
     if np.shape(window) != (2,) or not 0 < window[0] <= window[1] < 1:
         raise ValueError(f"window must be (low, high) with 0 < low <= high < 1, got {window!r}")
     low, high = map(float, window)
-    return Filtration(W, floor=min(low, SMALLEST_TAU)).read((low, high))
+    return Filtration(W, min(low, SMALLEST_TAU), field).read((low, high))
 
 
 def thresholds(window: Window, count: int) -> Floats:
@@ -78,27 +99,31 @@ def thresholds(window: Window, count: int) -> Floats:
 class Filtration:
     """The nerves of one overlap matrix at every relative threshold down to `floor`."""
 
-    def __init__(self, W: Tensor | ArrayLike, floor: float) -> None:
+    def __init__(self, W: Tensor | ArrayLike, floor: float = SMALLEST_TAU, field: int = FIELD) -> None:
         overlaps = as_overlap_matrix(W)
         mass = overlaps.diagonal()
-        live = (mass > 0) & (mass >= _DEAD_MASS * mass.mean())
+        live = (mass > 0) & (mass >= DEAD_MASS * mass.mean())
         divisor = np.where(live, mass, np.inf)
         overlaps /= np.minimum.outer(divisor, divisor)
         self.relative = np.minimum(overlaps, 1, out=overlaps)
         self.charts = np.flatnonzero(live)
-        self.persistence: Persistence = flag_persistence(self.relative[np.ix_(live, live)], floor)
-        self._floor = floor
+        among_live = self.relative[np.ix_(live, live)]
+        self.persistence: Persistence = flag_persistence(among_live, floor, field)
+        self._floor, self._overlaps = floor, neighbour_overlaps(among_live)
 
-    def affordable(self, window: Window) -> Window:
-        """`window` or, if the nerve is too dense there, the part of it or the one threshold nearest to it."""
-        if self.persistence.covers(*window):
-            return window
-        floor = min(self.persistence.floor, float(np.nextafter(1, 0)))
-        return floor, max(floor, window[1])
+    def plateau(self) -> Plateau | None:
+        return first_lasting(self.persistence, self._overlaps, self._floor)
 
-    def read(self, window: Window) -> Topology:
+    def read(self, window: Window | None = None, insist: bool = False) -> Topology:
+        """With `insist`, a nerve that is too dense in the window is read as near to it as can be afforded."""
         persistence = self.persistence
-        if self.affordable(window) != window:
+        suits_default = self._overlaps[0] <= _SHARP and persistence.covers(*DEFAULT_WINDOW)
+        plateau = None if window or suits_default else self.plateau()
+        window = window or (plateau.window if plateau else DEFAULT_WINDOW)
+        if insist and not persistence.covers(*window):
+            floor = min(persistence.floor, float(np.nextafter(1, 0)))
+            window = floor, max(floor, window[1])
+        elif not persistence.covers(*window):
             raise ValueError(
                 f"W's nerve is too dense to read below a relative threshold of {persistence.floor:.3g}, and "
                 f"the window reaches {window[0]:.3g}; use a higher window, a sharper gate or fewer charts"
@@ -125,6 +150,7 @@ class Filtration:
             barcode=persistence.bars,
             curve=BettiCurve(curve_tau, persistence.betti(curve_tau)),
             nerve=Nerve(self.relative, relative_tau, charts=self.charts),
+            margin=plateau.margin if plateau else None,
         )
 
     def _warnings(self, window: Window, agreement: float) -> tuple[str, ...]:

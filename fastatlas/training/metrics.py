@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker, atlas_loss
-from fastatlas.topology.reading import _DEAD_MASS, read_topology
+from fastatlas.topology.reading import DEAD_MASS, read_topology
 from fastatlas.training.ranks import Ranks
 
 Log = dict[str, float]
@@ -58,7 +58,7 @@ def usage(layer: AtlasAutoencoder, rows: Tensor, ranks: Ranks) -> Log:
             values, indices = layer.features(block)
             fired[indices[values > 0].cpu()] = 1
     mass = ranks.summed(mass)
-    log["dead_share"] = float((mass < _DEAD_MASS * mass.mean()).double().mean())
+    log["dead_share"] = float((mass < DEAD_MASS * mass.mean()).double().mean())
     if layer.n_features:
         log["dead_feature_share"] = float((ranks.summed(fired) == 0).double().mean())
     if tracker is not None:

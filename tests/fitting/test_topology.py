@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.distance import cdist
 
+from benchmarks.topology.noise import NOISY, noisy_cloud
 from benchmarks.topology.shapes import SHAPES, cloud
 from fastatlas import AtlasAutoencoder, fit, read_topology
-from fastatlas.fitting import training
+from fastatlas.training import settings
 
 
 def fit_shape(name, steps=0, n_charts=None, top_k=None, **conditions):
@@ -52,8 +54,71 @@ def test_a_rough_curve_in_many_dimensions():
     assert fit(rows, 1, steps=0, progress=False).topology.betti == (1, 1, 0)
 
 
-def test_a_very_noisy_torus():
-    assert fit_shape("torus", noise=0.25).topology.betti == (1, 2, 1)
+@pytest.mark.parametrize("bent", [False, True])
+@pytest.mark.parametrize(
+    ("name", "sigma"), [("circle", 0.3), ("linked circles", 0.1), ("sphere", 0.2), ("torus", 0.1)]
+)
+def test_noise_on_every_axis_and_the_saved_layer_shows_the_same(name, sigma, bent, tmp_path):
+    shape = NOISY[name]
+    result = fit(noisy_cloud(shape, 0, sigma, bent), shape.chart_dim, steps=20, progress=False)
+    assert result.topology.betti == shape.betti
+    result.layer.save_pretrained(tmp_path)
+    layer = AtlasAutoencoder.from_pretrained(tmp_path)
+    assert read_topology(layer.overlap.compute()).betti == shape.betti
+
+
+def test_new_rows_show_the_reported_shape():
+    rows = torch.from_numpy(cloud(SHAPES["torus"], 0, rows=8000, noise=0.2, dim=32))
+    layer = fit(rows[:4000], 2, steps=20, progress=False).layer
+    layer.overlap.reset()
+    layer.train()(rows[4000:])
+    assert read_topology(layer.overlap.compute()).betti == (1, 2, 1)
+
+
+@pytest.mark.parametrize(("name", "sigma"), [("eyeglasses", 0.3), ("linked circles", 0.3), ("circle", 1.0)])
+def test_what_noise_hides_is_not_marked_reliable(name, sigma):
+    topology = fit(noisy_cloud(NOISY[name], 0, sigma), 1, steps=0, progress=False).topology
+    assert topology.betti == NOISY[name].betti or not topology.reliable
+
+
+def test_shuffled_columns_give_no_reliable_loop():
+    rows = np.random.default_rng(0).permuted(noisy_cloud(NOISY["torus"], 0, 0.1), axis=0)
+    topology = fit(rows, 2, steps=0, progress=False).topology
+    assert not topology.reliable
+    assert "can hide a loop" in " ".join(topology.warnings)
+
+
+def test_a_few_dozen_rows():
+    angles = np.linspace(0, 2 * np.pi, 72, endpoint=False)[:, None] * np.arange(1, 4)
+    rows = np.c_[np.cos(angles), np.sin(angles)] @ np.random.default_rng(0).normal(size=(6, 500))
+    assert fit(rows, 1, steps=0, progress=False).topology.betti == (1, 1, 0)
+
+
+def two_circles(apart, radius):
+    rows = cloud(SHAPES["circle"], 0, rows=2000).astype(float)
+    rows[1000:] = radius * rows[1000:] + apart
+    return rows
+
+
+@pytest.mark.parametrize(("apart", "radius"), [(30, 1), (1000, 1), (10, 0.01), (1000, 30)])
+def test_far_pieces_are_read_at_their_own_scale(apart, radius):
+    topology = fit(two_circles(apart, radius), 1, steps=20, progress=False).topology
+    assert (topology.betti, topology.reliable) == ((2, 2, 0), True)
+    assert topology.n_agreeing == topology.n_resamples == 5
+    assert topology.margin > 1.5
+
+
+def test_a_piece_too_small_to_show_its_loop_is_reported():
+    topology = fit(two_circles(1e6, 1), 1, steps=0, progress=False).topology
+    assert not topology.reliable
+    assert "Fit its rows alone" in " ".join(topology.warnings)
+
+
+def test_distances_are_not_taken_for_rows_in_silence():
+    rows = cloud(SHAPES["circle"], 0, rows=100)
+    for matrix, expected in ((cdist(rows, rows), True), (rows @ rows.T, False)):
+        warnings = fit(matrix, 1, steps=0, progress=False).topology.warnings
+        assert ("looks like distances" in " ".join(warnings)) == expected
 
 
 @pytest.mark.parametrize(
@@ -89,7 +154,7 @@ def test_a_thin_sparse_limb_is_no_outlier():
 
 
 def test_training_that_would_spoil_the_topology_is_undone(monkeypatch):
-    monkeypatch.setattr(training, "_RATE", 0.5)
+    monkeypatch.setattr(settings, "_RATE", 0.5)
     result = fit_shape("two circles", steps=30, rows=600)
     assert any(checkpoint.betti != (2, 2, 0) for checkpoint in result.history)
     assert result.topology.betti == result.history[result.kept_checkpoint].betti == (2, 2, 0)

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+from scipy.special import erfc, erfcinv
 
 from fastatlas import Nerve, read_topology
 
@@ -109,6 +111,48 @@ def test_the_window_moves_and_a_tie_is_no_edge():
     assert read_topology(W, window=(0.25, 0.25)).betti == (8, 0, 0)
     assert read_topology(W, window=(0.1, 0.2)).betti == (1, 1, 0)
     assert read_topology(W).barcode[1].tolist() == [[0.25, 0]]
+
+
+@pytest.mark.parametrize(("field", "betti"), [(2, (1, 1, 1)), (3, (1, 0, 0)), (np.int64(251), (1, 0, 0))])
+def test_the_field_decides_torsion(field, betti):
+    assert read_topology(projective_plane(), field=field).betti == betti
+
+
+@pytest.mark.parametrize("field", [0, 1, 4, -3, 46349, 2.0, "2", True])
+def test_a_bad_field(field):
+    with pytest.raises((TypeError, ValueError), match="field must be"):
+        read_topology(ring(5), field=field)
+
+
+def soft_ring(n, neighbours, gap=1.0):
+    """Cells on a circle that overlap by erfc of their distance. One step is `gap` times the others."""
+    angles = 2 * np.pi * np.arange(n) / (n - 1 + gap)
+    points = np.c_[np.cos(angles), np.sin(angles)]
+    distances = cdist(points, points)
+    return erfc(erfcinv(neighbours) * distances / distances[0, 1])
+
+
+@given(st.integers(10, 40), st.floats(0.1, 0.45))
+def test_a_soft_gate_needs_no_window(n, neighbours):
+    topology = read_topology(soft_ring(n, neighbours))
+    assert (topology.betti, topology.agreement) == ((1, 1, 0), 1)
+    assert topology.margin > 1.5
+    assert read_topology(soft_ring(n, neighbours), window=topology.window).betti == (1, 1, 0)
+
+
+def test_a_fixed_window_misses_what_a_soft_gate_shows():
+    topology = read_topology(soft_ring(12, 0.45), window=(1e-6, 1e-3))
+    assert (topology.betti, topology.margin) == ((1, 0, 0), None)
+
+
+@pytest.mark.parametrize(("gap", "betti"), [(1.2, (1, 1, 0)), (2.5, (1, 0, 0))])
+def test_a_gap_counts_once_it_outlasts_chance(gap, betti):
+    assert read_topology(soft_ring(30, 0.3, gap)).betti == betti
+
+
+def test_where_one_chart_overlaps_all_no_loop_could_have_shown():
+    topology = read_topology(np.full((20, 20), 0.9) + 0.1 * np.eye(20))
+    assert (topology.betti, topology.margin) == ((1, 0, 0), 0)
 
 
 def test_dead_charts_are_dropped_and_the_rest_keep_their_numbers():

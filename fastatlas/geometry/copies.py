@@ -2,10 +2,12 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fastatlas.geometry import row_blocks
-from fastatlas.topology.persistence import Integers
+from fastatlas.geometry.blocks import row_blocks
+
+Integers = NDArray[np.int64]
 
 _GRID = 1e-4  # of the data's radius, and far finer than any cell
 _DIRECTIONS = 4

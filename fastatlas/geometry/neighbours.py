@@ -5,13 +5,15 @@ Every test is relative to a row's own neighbours, so that a sparse part of the d
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
-from fastatlas.geometry import row_blocks, squared_distances
+from fastatlas.geometry.blocks import row_blocks, squared_distances
 
 # The widest gap among n random rows would hold about log n of them. Twice that reaches across it.
-_NEIGHBOURS = 16
+NEIGHBOURS = 16
 _DENSITY_RANK = 10  # so the smallest cluster that counts as data has about this many rows
 _BULK = 0.75  # the quantile that stands for the data, so outliers may be up to about a fifth of the rows
 _BACKGROUND = 2.5  # a row this many times farther from its neighbours than the bulk is in empty space
@@ -27,12 +29,23 @@ class Neighbours(NamedTuple):
     indices: Tensor  # [n, k], nearest first
     distances: Tensor  # [n, k]
 
+    def graph(self) -> sparse.csr_matrix:
+        """[n, n], symmetric, with the distances on its edges."""
+        indices, distances = self.indices.cpu().numpy(), self.distances.cpu().double().numpy()
+        starts = np.arange(0, indices.size + 1, indices.shape[1])
+        graph = sparse.csr_matrix((distances.ravel(), indices.flatten(), starts), shape=(len(indices),) * 2)
+        return sparse.csr_matrix(graph.maximum(graph.T))
 
-def find_neighbours(rows: Tensor) -> Neighbours:
-    count = min(_NEIGHBOURS + 1, len(rows))
-    found = [block.topk(count, largest=False) for block in squared_distances(rows, rows)]
-    distances = torch.cat([block.values[:, 1:] for block in found]).clamp(min=_ROUNDING).sqrt()
-    return Neighbours(rows, torch.cat([block.indices[:, 1:] for block in found]), distances)
+
+def nearest(rows: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The squared distances and the indices, both [N, count], of the `points` nearest to each row."""
+    found = [block.topk(count, largest=False) for block in squared_distances(rows, points)]
+    return torch.cat([block.values for block in found]), torch.cat([block.indices for block in found])
+
+
+def find_neighbours(rows: Tensor, count: int = NEIGHBOURS) -> Neighbours:
+    squares, indices = nearest(rows, rows, min(count + 1, len(rows)))
+    return Neighbours(rows, indices[:, 1:], squares[:, 1:].clamp(min=_ROUNDING).sqrt())
 
 
 class Support:
@@ -46,12 +59,12 @@ class Support:
         rows, indices, distances = neighbours
         radius = distances[:, :_DENSITY_RANK][:, -1]
         usual = radius[indices].median(1).values
-        sparse = radius > (_BACKGROUND * radius.quantile(_BULK)).clamp(min=_FINE)
-        core = ~sparse & (radius <= _STRAY * usual)
+        scattered = radius > (_BACKGROUND * radius.quantile(_BULK)).clamp(min=_FINE)
+        core = ~scattered & (radius <= _STRAY * usual)
         # Clutter beside the data has other clutter for neighbours too, so the densest of them judge it.
         tested = ~core & (radius <= _BACKGROUND * radius[indices].quantile(0.2, dim=1))
         core[tested] = _is_flat(rows[indices[tested]] - rows[tested, None], chart_dim)
-        core &= ~sparse | (core[indices].float().mean(1) >= 0.5)  # or it was flat by chance
+        core &= ~scattered | (core[indices].float().mean(1) >= 0.5)  # or it was flat by chance
         reach = _REACH * torch.minimum(radius, usual)[core]
         self._points = rows[core]
         # A gap that is common elsewhere in the data makes no outlier beside a dense part either.
@@ -80,14 +93,14 @@ def _is_flat(offsets: Tensor, chart_dim: int) -> Tensor:
     return torch.le(variances[:, plane:].sum(1) + height, _FLAT * variances.sum(1))
 
 
-def gap_fillers(neighbours: Neighbours, inliers: Tensor) -> Tensor:
-    """Points [n / 2, D] in the widest gaps between rows that count each other as neighbours.
+def gap_fillers(neighbours: Neighbours) -> tuple[Tensor, Tensor]:
+    """Points [n / 2, D] in the widest gaps between mutual neighbours, and a row [n / 2] beside each.
 
     Such a gap is no wider than chance makes them at that density, so it is no hole in the shape.
     """
     rows, indices, distances = neighbours
     radius = distances[:, -1]
-    mutual = inliers[:, None] & inliers[indices] & (distances <= radius[indices])
+    mutual = distances <= radius[indices]
     widths, midpoints = [], []
     for block in row_blocks(torch.arange(len(rows), device=rows.device), indices.shape[1] * rows.shape[1]):
         offsets = rows[indices[block]] - rows[block, None]
@@ -99,4 +112,5 @@ def gap_fillers(neighbours: Neighbours, inliers: Tensor) -> Tensor:
         widths.append(width)
         midpoints.append((rows[block] + rows[indices[block, best]]) / 2)
     width, widest = torch.cat(widths).topk(len(rows) // 2)
-    return torch.cat(midpoints)[widest[width > 0]]
+    widest = widest[width > 0]
+    return torch.cat(midpoints)[widest], widest
