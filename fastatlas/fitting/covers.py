@@ -14,6 +14,7 @@ from fastatlas.geometry.neighbours import NEIGHBOURS, find_neighbours, gap_fille
 from fastatlas.geometry.pieces import join
 from fastatlas.layer import OverlapTracker
 from fastatlas.ops._gate import weigh
+from fastatlas.topology.plateaus import FLOOR
 from fastatlas.topology.reading import Filtration
 from fastatlas_kernels.interface import Gate
 
@@ -101,4 +102,4 @@ def filtration(rows: Tensor, cover: Cover | OffsetCover, backend: str, top_k: in
     for block in row_blocks(rows, len(cover.centres)):
         alpha, charts, *_ = weigh(block, gate, top_k, backend)
         tracker.update(alpha, charts=charts)
-    return Filtration(tracker.compute())
+    return Filtration(tracker.compute(), FLOOR)

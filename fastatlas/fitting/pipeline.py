@@ -19,6 +19,7 @@ from fastatlas.fitting.training import default_steps, train_charts
 from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
 from fastatlas.ops import backends
+from fastatlas.topology.plateaus import FLOOR
 from fastatlas.topology.reading import Filtration, Topology
 from fastatlas.training import mean_losses
 
@@ -75,7 +76,7 @@ def fit(
                 layer.initialize(dataset.training, cover=dataset.in_data_units(cover))
 
         def read() -> Topology:
-            return Filtration(_overlaps(layer, [dataset.witnesses]).compute()).read(insist=True)
+            return Filtration(_overlaps(layer, [dataset.witnesses]).compute(), FLOOR).read(insist=True)
 
         steps = default_steps(dataset.n_rows, layer) if steps is None else steps
         with torch.enable_grad(), without_autocast(dataset.device):

@@ -18,6 +18,7 @@ from fastatlas.topology.persistence import Floats, Persistence
 Betti = tuple[int, int, int]
 Window = tuple[float, float]
 
+FLOOR = 1e-8  # lower thresholds change no answer, and cost as much again
 _STEP = 0.01
 _LENGTHS = np.arange(0, np.log(5), _STEP)  # from the distance between neighbours
 _USUAL_OVERLAPS = (1e-3, 0.45)  # of neighbours: outside these, erfc is no guide to a distance
@@ -44,14 +45,14 @@ def neighbour_overlaps(relative: Floats) -> tuple[float, float]:
     return float(second), float(fourth)
 
 
-def first_lasting(persistence: Persistence, overlaps: tuple[float, float], floor: float) -> Plateau | None:
+def first_lasting(persistence: Persistence, overlaps: tuple[float, float]) -> Plateau | None:
     """The first answer that outlasts chance or, if none does, the longest. None if too dense to say."""
     unit = erfcinv(np.clip(overlaps[0], *_USUAL_OVERLAPS))
 
     def length_of(tau: Floats | float) -> Floats:
-        return np.asarray(np.log(np.maximum(erfcinv(np.maximum(tau, floor)) / unit, 1)))
+        return np.asarray(np.log(np.maximum(erfcinv(np.maximum(tau, FLOOR)) / unit, 1)))
 
-    taus = np.maximum(erfc(unit * np.exp(_LENGTHS)), floor)
+    taus = np.maximum(erfc(unit * np.exp(_LENGTHS)), FLOOR)
     readable = np.array([persistence.covers(tau, tau) for tau in taus])
     curve = np.where(readable[:, None], persistence.betti(taus), -1)
     edges = np.flatnonzero(np.r_[True, (curve[1:] != curve[:-1]).any(axis=1), True])

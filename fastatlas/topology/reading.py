@@ -112,7 +112,7 @@ class Filtration:
         self._floor, self._overlaps = floor, neighbour_overlaps(among_live)
 
     def plateau(self) -> Plateau | None:
-        return first_lasting(self.persistence, self._overlaps, self._floor)
+        return first_lasting(self.persistence, self._overlaps)
 
     def read(self, window: Window | None = None, insist: bool = False) -> Topology:
         """With `insist`, a nerve that is too dense in the window is read as near to it as can be afforded."""

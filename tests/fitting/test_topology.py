@@ -34,7 +34,7 @@ def test_known_shapes(name, options):
 
 
 def test_a_trained_torus_keeps_its_shape_through_saving(tmp_path):
-    result = fit_shape("torus", steps=None, outliers=0.05)
+    result = fit_shape("torus", steps=None, rows=8000, outliers=0.05)
     assert (result.topology.betti, result.topology.reliable) == ((1, 2, 1), True)
     assert result.history[result.kept_checkpoint].reconstruction < result.history[0].reconstruction
     assert len(result.topology.nerve.loops()) == 2
