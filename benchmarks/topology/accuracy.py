@@ -3,10 +3,11 @@
 import collections
 import multiprocessing
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from tqdm import tqdm
 
 import fastatlas
 from benchmarks import docs
@@ -56,8 +57,12 @@ def _fit_one(case: tuple[str, str, int]) -> Record:
 
 def run(titles: Sequence[str], seeds: Sequence[int], jobs: int) -> Iterator[Record]:
     cases = [(title, name, seed) for seed in seeds for title in titles for name in GROUPS[title].shapes]
+    return in_parallel(_fit_one, cases, jobs)
+
+
+def in_parallel(measure: Callable[[Any], Record], cases: Sequence[Any], jobs: int) -> Iterator[Record]:
     with multiprocessing.get_context("spawn").Pool(jobs, torch.set_num_threads, (1,)) as pool:
-        yield from pool.imap(_fit_one, cases)
+        yield from tqdm(pool.imap(measure, cases), total=len(cases))
 
 
 def summary(records: list[Record]) -> str:

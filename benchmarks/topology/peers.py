@@ -9,7 +9,8 @@ from scipy.spatial.distance import cdist
 
 from benchmarks.topology.shapes import Points
 
-ROWS = 1000  # as in that paper: voids cost the cube of this
+ROWS = 1000  # as in that paper
+_VOID_ROWS = 500  # of those, once the distances are known: all take over a minute and 4 GB for each barcode
 
 
 def effective_resistance(rows: Points, k: int) -> Points:
@@ -40,10 +41,11 @@ def finds(distances: Points, betti: tuple[int, int, int]) -> bool:
     That is kinder than `fit` is judged: pieces are not counted, nor is a dimension whose true count is 0.
     """
     ripser = importlib.import_module("ripser").ripser
-    enclosing = distances.max(1).min()  # from here on the complex is a cone
-    for dim in (1, 2):  # loops first, which are cheap
+    for dim, size in ((1, ROWS), (2, _VOID_ROWS)):
         if betti[dim]:
-            bars = ripser(distances, distance_matrix=True, maxdim=dim, thresh=enclosing)["dgms"][dim]
+            among = distances[:size, :size]
+            enclosing = among.max(1).min()  # from here on the complex is a cone
+            bars = ripser(among, distance_matrix=True, maxdim=dim, thresh=enclosing)["dgms"][dim]
             lengths = np.sort(np.r_[0, 0, np.minimum(bars[:, 1], enclosing) - bars[:, 0]])[::-1]
             if not lengths[0] or np.diff(lengths).argmin() + 1 != betti[dim]:
                 return False

@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.spatial.distance import cdist
 
-from benchmarks.topology.noise import NOISY, noisy_cloud
+from benchmarks.topology.noisy_shapes import NOISY, noisy_cloud
 from benchmarks.topology.shapes import SHAPES, cloud
 from fastatlas import AtlasAutoencoder, fit, read_topology
 from fastatlas.training import settings
