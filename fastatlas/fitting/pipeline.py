@@ -66,9 +66,9 @@ def fit(
     rng = np.random.default_rng(seed)
     source = Source(data, int(rng.spawn(1)[0].integers(2**62)))
     with torch.inference_mode(False), without_tf32():
-        with tqdm(desc="Reading", bar_format="{desc}{elapsed}", disable=not progress, leave=False) as bar:
+        with tqdm(desc="Reading", bar_format="{desc}", disable=not progress, leave=False) as bar:
             dataset = Dataset(source, chart_dim, n_charts or top_k or 1, device, rng)
-            bar.set_description("Covering")
+            bar.set_description_str("Covering")
             with torch.no_grad(), without_autocast(dataset.device):
                 survey = Survey(dataset, chart_dim, backend, rng)
                 cover = choose_gate(dataset, survey, chart_dim, n_charts, top_k, backend, rng)
