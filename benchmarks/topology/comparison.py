@@ -31,12 +31,16 @@ class Case(NamedTuple):
     with_peers: bool
 
 
+def _draw(name: str, seed: int, sigma: float, bent: bool) -> NDArray[np.float32]:
+    return noisy_cloud(NOISY[name], seed, sigma, bent)  # by name, as a shape cannot go to another process
+
+
 def noise_cases(seeds: Sequence[int], peer_seeds: int) -> Iterator[Case]:
     for index, seed in enumerate(seeds):
         for name, shape in NOISY.items():
             for sigma in SIGMAS:
                 for bent in (False, True):
-                    load = functools.partial(noisy_cloud, shape, seed, sigma, bent)
+                    load = functools.partial(_draw, name, seed, sigma, bent)
                     group, with_peers = f"sigma {sigma}" + ", bent" * bent, index < peer_seeds and not bent
                     yield Case(group, name, seed, load, shape.chart_dim, shape.betti, with_peers)
 

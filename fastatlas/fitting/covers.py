@@ -21,7 +21,8 @@ from fastatlas_kernels.interface import Gate
 MAX_RESOLVED_DIM = 3  # a few hundred cells show no detail of a manifold with more dimensions
 _RESAMPLE_SHARE = 0.95
 _ROWS_PER_CELL = 5.5
-_SPARSE_ROWS_PER_CELL = 12  # where a curve is sparsest: one chance gap can cut it
+# Where the rows are sparsest: one chance gap can cut a curve, and a solid's fringe is all gaps.
+_SPARSE_ROWS_PER_CELL = (12, 5)
 _CELLS_PER_PATCH = 11.5  # on a surface, where a patch is just wider than the noise
 _THICK = 0.5  # from `THIN` to here, noise takes over from uneven density as the thing to fight
 _SOFTNESS = (2.1, 11)  # at those two, in usual temperatures. Softer cells let more rows vouch for an edge
@@ -45,20 +46,25 @@ class Piece:
         self.n_cells, self.thickness = 1.0, 0.0
         if self.is_speck:
             return
-        self._axes = signal_axes(local.div_(self._scale))
+        self._axes = signal_axes(local.div_(self._scale), chart_dim + 1)  # one to spare shows the thickness
         self._local = local if self._axes is None else local @ self._axes.T
         patch, self.thickness = noise_scale(self._local, chart_dim)
         self._patch = patch if chart_dim <= MAX_RESOLVED_DIM else 0
         n_rows = _RESAMPLE_SHARE * len(rows)
         affordable = 24 * (n_rows / share_of_data) ** 0.25 * share_of_data
         most = min(n_rows / _ROWS_PER_CELL, affordable)
-        if chart_dim == 1 and not patch:
+        if chart_dim != 2 and not self._patch:
             spacing = find_neighbours(self._local).distances[:, -1]
-            most = min(most, float((spacing / spacing.quantile(0.98)).sum()) / _SPARSE_ROWS_PER_CELL)
+            sparse_rows = (spacing / spacing.quantile(0.98)).clamp(max=1) ** min(chart_dim, MAX_RESOLVED_DIM)
+            most = min(most, float(sparse_rows.sum()) / _SPARSE_ROWS_PER_CELL[chart_dim > 1])
         self.n_cells = max(most, min(n_rows / 3, 32))
         if self._patch:
             # A curve gets the root: more cells would sit side by side in its band of noise.
             self.n_cells = min(self.n_cells, _CELLS_PER_PATCH * (n_rows / patch) ** min(chart_dim / 2, 1))
+
+    def has_another_dimension(self) -> bool:
+        """Whether what passes for noise is a clean shape of one more dimension."""
+        return self.thickness >= THIN and 0 < noise_scale(self._local, self._chart_dim + 1)[1] < THIN
 
     def draw(self, n_cells: int, rng: np.random.Generator) -> tuple[Cover, Tensor]:
         """At most `n_cells` cells on a fresh resample, and points in its chance gaps. Both are float64."""

@@ -81,6 +81,8 @@ class Dataset:
         self.held_out = rows[:n_held_out].clone()
         self.validation = self.held_out[inside[:n_held_out]] if inside[:n_held_out].any() else self.held_out
         self.training = rows[n_held_out:][inside[n_held_out:]]
+        if (self.training == self.training[:1]).all():
+            raise ValueError("data must vary, got rows that are all the same but for a few strays")
         if len(self.training) < min_charts:
             raise ValueError(
                 f"n_charts and top_k must be at most the {len(self.training)} rows left for training, "

@@ -13,7 +13,7 @@ from fastatlas.fitting.dataset import MIN_ROWS, Dataset
 from fastatlas.fitting.verdict import Verdict
 from fastatlas.geometry.pieces import far_pieces
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.topology.reading import Topology
+from fastatlas.topology.reading import Filtration, Topology
 
 _SIZES = (0.8, 1.2, 0.95, 1.05, 1.0)  # of the resamples' covers, over the cells that the data can bear
 _TRUSTED_ROWS = 400  # fewer hide even a torus's hole, with every resample agreeing
@@ -28,17 +28,21 @@ class Survey:
         parts = far_pieces(dataset.neighbours, dataset.inliers)
         self.pieces = [Piece(rows, chart_dim, len(rows) / sum(map(len, parts))) for rows in parts]
         witnesses, n_cells = dataset.in_frame(dataset.witnesses), sum(piece.n_cells for piece in self.pieces)
-        self.covers, answers, self._n_coarse = [], [], 0
+        self.covers, readings = [], []
         for size in _SIZES:
             cover, fillers = draw(self.pieces, math.ceil(size * n_cells), rng)
-            found = filtration(torch.cat([witnesses, fillers]), cover, backend, None)
             self.covers.append(cover)
-            answers.append(answer := found.plateau())
-            if answer:
-                joined = found.relative[np.ix_(found.charts, found.charts)] > answer.window[0]
-                sizes = np.bincount(csgraph.connected_components(joined)[1])
-                self._n_coarse = max(self._n_coarse, int((sizes < _CELLS_OF_A_LOOP).sum()))
-        self.verdict = Verdict(answers)
+            readings.append(filtration(torch.cat([witnesses, fillers]), cover, backend, None))
+        self.verdict = Verdict([reading.plateau() for reading in readings])
+        pairs = zip(readings, self.verdict.answers, strict=True)
+        self._n_coarse = min(
+            (
+                _coarse_pieces(one, its.window[0])
+                for one, its in pairs
+                if its and its.betti == self.verdict.betti
+            ),
+            default=0,
+        )
         # What the layer is made to show. A blob of many dimensions has no shape worth paying for in error.
         shapeless = chart_dim > MAX_RESOLVED_DIM and self.verdict.betti == (1, 0, 0)
         self.wanted = None if shapeless else self.verdict.betti
@@ -67,10 +71,21 @@ class Survey:
     def _doubts(self) -> Iterator[str]:
         dataset = self._dataset
         yield from self.verdict.doubts(self._chart_dim, max(piece.thickness for piece in self.pieces))
+        if any(piece.has_another_dimension() for piece in self.pieces):
+            yield f"The rows lie on a shape of more dimensions. Try chart_dim={self._chart_dim + 1}."
         n_points = sum(piece.is_speck and len(piece.rows.unique(dim=0)) < MIN_ROWS for piece in self.pieces)
         if self._n_coarse > n_points:
             yield "A piece is too small beside the rest to show a loop, if it has one. Fit its rows alone."
         if dataset.lacks_digits:
             yield "The rows differ only in the last digits of float32. Subtract their mean before rounding."
         if dataset.n_distinct < (_TRUSTED_ROWS if self._chart_dim > 1 else _TRUSTED_ROWS / 4):
-            yield f"{dataset.n_distinct} distinct rows are too few to be sure of any shape. Use more."
+            yield (
+                f"{dataset.n_distinct} distinct rows are too few to be sure of any shape. Use more. Rows "
+                "within a ten-thousandth of the data's radius count as one."
+            )
+
+
+def _coarse_pieces(reading: Filtration, tau: float) -> int:
+    """How many pieces of the nerve have too few charts to go around a loop."""
+    joined = reading.relative[np.ix_(reading.charts, reading.charts)] > tau
+    return int((np.bincount(csgraph.connected_components(joined)[1]) < _CELLS_OF_A_LOOP).sum())

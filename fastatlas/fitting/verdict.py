@@ -40,7 +40,9 @@ class Verdict:
             )
         # Agreement cannot see a bias that all resamples share. Noise fills holes and joins what passes close
         # by, and neither leaves a closed curve or surface of the stated dimension.
-        if thickness >= THIN and (chart_dim > 2 or self.betti[chart_dim] != self.betti[0]):
+        pieces, loops, voids = self.betti
+        closed = {1: (loops, voids) == (pieces, 0), 2: voids == pieces and loops % 2 == 0}
+        if thickness >= THIN and not closed.get(chart_dim):
             yield (
                 f"The rows spread too far from any {chart_dim}-dimensional shape to be sure of {self.betti}: "
                 "noise this thick can hide a loop or void, and join parts that are close. Check chart_dim."

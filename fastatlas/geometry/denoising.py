@@ -16,10 +16,11 @@ _PLANES_FOR_EACH_ROW = 12
 _SETTLING_STEPS = 20
 
 
-def signal_axes(rows: Tensor) -> Tensor | None:
+def signal_axes(rows: Tensor, least: int) -> Tensor | None:
     """The principal axes [r, D] of centred `rows` that stand above the noise, or None to keep every column.
 
-    The threshold is Gavish and Donoho's for an unknown noise level, which has no parameter.
+    The threshold is Gavish and Donoho's for an unknown noise level, which has no parameter. Axes of
+    noise make up the number to `least`.
     """
     if rows.shape[1] < _LEAST_COLUMNS:
         return None
@@ -28,8 +29,9 @@ def signal_axes(rows: Tensor) -> Tensor | None:
     _, strengths, axes = torch.linalg.svd(rows, full_matrices=False)
     aspect = min(rows.shape) / max(rows.shape)
     factor = 0.56 * aspect**3 - 0.95 * aspect**2 + 1.82 * aspect + 1.43
-    kept: Tensor = axes[strengths > factor * strengths.median()]
-    return kept if len(kept) >= 2 else None
+    count = int((strengths > factor * strengths.median()).sum())
+    kept: Tensor = axes[: max(count, least)]
+    return kept if count >= 2 else None
 
 
 def _planes(patches: Tensor, dim: int) -> tuple[Tensor, Tensor]:

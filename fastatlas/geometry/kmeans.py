@@ -36,33 +36,32 @@ class OffsetCover(NamedTuple):
     offsets: Tensor  # [m]
 
 
-def find_cover(rows: Tensor, n_charts: int, seed: int, weights: Tensor | None = None) -> Cover:
-    """Cover float32 `rows` [N, D] by k-means, with optional `weights` [N]."""
+def find_cover(rows: Tensor, n_charts: int, seed: int) -> Cover:
+    """Cover float32 `rows` [N, D] by k-means."""
     generator = torch.Generator().manual_seed(seed)
-    weights = rows.new_ones(len(rows)) if weights is None else weights
     if len(rows) > (enough := max(_ROWS_PER_CENTRE * n_charts, 4096)):
         chosen = torch.randperm(len(rows), generator=generator, device="cpu")[:enough].to(rows.device)
-        rows, weights = rows[chosen], weights[chosen]
-    centres = _seed_centres(rows, weights, n_charts, generator)
+        rows = rows[chosen]
+    ones = rows.new_ones(len(rows))
+    centres = _seed_centres(rows, n_charts, generator)
     flop = len(rows) * n_charts * (2 * rows.shape[1] + 200)  # finding a minimum waits on memory
     iterations = min(max(int(_LLOYD_FLOP / flop), 4), 10)
-    weighted = rows * weights[:, None]
     for iteration in range(iterations):
         nearest = [block.min(1) for block in squared_distances(rows, centres)]
         labels = torch.cat([block.indices for block in nearest])
         # Unlike index_add_, a sum over sorted bags repeats bit for bit on a GPU.
         by_label, order = labels.sort(stable=True)
         starts = torch.searchsorted(by_label, torch.arange(n_charts, device=rows.device))
-        mass = torch.nn.functional.embedding_bag(order, weights[:, None], starts, mode="sum")
-        sums = torch.nn.functional.embedding_bag(order, weighted, starts, mode="sum")
+        mass = torch.nn.functional.embedding_bag(order, ones[:, None], starts, mode="sum")
+        sums = torch.nn.functional.embedding_bag(order, rows, starts, mode="sum")
         centres = torch.where(mass > 0, sums / mass, centres)
         starved = mass[:, 0] < _STARVED * mass.mean()
         if iteration < iterations - 2 and starved.any():
             # Half way from a well-fed centre to one of its rows: on the row, it would win that row alone.
             errors = torch.cat([block.values for block in nearest]).clamp(min=0)
-            donors = _draw(weights * errors * ~starved[labels], int(starved.sum()), generator)
+            donors = _draw(errors * ~starved[labels], int(starved.sum()), generator)
             centres[starved] = (rows[donors] + centres[labels[donors]]) / 2
-    return Cover(centres, usual_temperature(rows, weights, centres))
+    return Cover(centres, usual_temperature(rows, ones, centres))
 
 
 def _draw(odds: Tensor, count: int, generator: torch.Generator) -> Tensor:
@@ -72,22 +71,22 @@ def _draw(odds: Tensor, count: int, generator: torch.Generator) -> Tensor:
     return torch.searchsorted(cumulative, targets).to(odds.device)
 
 
-def _seed_centres(rows: Tensor, weights: Tensor, n_charts: int, generator: torch.Generator) -> Tensor:
+def _seed_centres(rows: Tensor, n_charts: int, generator: torch.Generator) -> Tensor:
     """Greedy k-means++, taking several centres a round so that thousands need no more rounds than dozens."""
     norms = rows.square().sum(1)
 
     def distances_from(indices: Tensor) -> Tensor:
         return torch.addmm(norms, rows[indices], rows.T, alpha=-2).add_(norms[indices, None]).clamp_(min=0)
 
-    chosen = [_draw(weights, 1, generator)]
+    chosen = [_draw(torch.ones_like(norms), 1, generator)]
     nearest = distances_from(chosen[0])[0]
     remaining = n_charts - 1
     while remaining:
         # Centres of one round can't see each other, so a round adds few beside those already placed.
         count = min(remaining, -(-n_charts // _SEEDING_ROUNDS), 1 + (n_charts - remaining) // 8)
-        candidates = _draw(weights * nearest, count * _SEEDING_TRIALS, generator)
+        candidates = _draw(nearest, count * _SEEDING_TRIALS, generator)
         distances = distances_from(candidates).clamp_(max=nearest)
-        best = (distances @ weights).view(count, -1).argmin(1)
+        best = distances.sum(1).view(count, -1).argmin(1)
         best += _SEEDING_TRIALS * torch.arange(count, device=rows.device)
         chosen.append(candidates[best])
         nearest = distances[best].amin(0)

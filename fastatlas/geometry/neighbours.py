@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy import sparse
+from scipy.sparse import csgraph
 from torch import Tensor
 
 from fastatlas.geometry.blocks import row_blocks, squared_distances
@@ -59,7 +60,11 @@ class Support:
         rows, indices, distances = neighbours
         radius = distances[:, :_DENSITY_RANK][:, -1]
         usual = radius[indices].median(1).values
-        scattered = radius > (_BACKGROUND * radius.quantile(_BULK)).clamp(min=_FINE)
+        # Clutter has the data for neighbours. A part that has only its own rows is its own bulk.
+        n_parts, labels = csgraph.connected_components(neighbours.graph())
+        parts = torch.from_numpy(labels).to(rows.device)
+        bulk = torch.stack([radius[parts == part].quantile(_BULK) for part in range(n_parts)])[parts]
+        scattered = radius > (_BACKGROUND * bulk).clamp(min=_FINE)
         core = ~scattered & (radius <= _STRAY * usual)
         # Clutter beside the data has other clutter for neighbours too, so the densest of them judge it.
         tested = ~core & (radius <= _BACKGROUND * radius[indices].quantile(0.2, dim=1))

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastatlas.geometry.kmeans import Cover, OffsetCover
 from fastatlas.geometry.neighbours import Neighbours
 
+_LINKS = 8  # of each row: so few that the smallest cluster keeps them to itself
 _APART = 2  # times the sum of their radii, between the middles of two pieces
 _LEAST_RADIUS = 1e-3  # of the data's: about what float32 distances resolve
 _LEAD = 100  # of a piece's own logits over all others'
@@ -19,7 +20,8 @@ def far_pieces(neighbours: Neighbours, kept: Tensor) -> list[Tensor]:
     """The `kept` [n] rows, split where the graph is and the parts lie far apart for their size."""
     chosen = kept.cpu().numpy()
     rows = neighbours.rows[kept]
-    labels = csgraph.connected_components(neighbours.graph()[chosen][:, chosen])[1]
+    links = Neighbours(neighbours.rows, neighbours.indices[:, :_LINKS], neighbours.distances[:, :_LINKS])
+    labels = csgraph.connected_components(links.graph()[chosen][:, chosen])[1]
     while True:
         pieces = [rows[torch.from_numpy(labels == label)] for label in range(labels.max() + 1)]
         _, radii, apart = _balls(pieces)

@@ -228,6 +228,7 @@ def with_entry(value):
         (CIRCLE[:5], {}, ValueError, "at least 20 rows, got 5"),
         ([], {}, ValueError, "at least 20 rows, got 0"),
         (np.ones((50, 3)), {}, ValueError, "must vary"),
+        (np.r_[np.zeros((100, 3)), np.ones((1, 3))], {}, ValueError, "data must vary.*strays"),
         (CIRCLE[:, 0], {}, ValueError, r"shape \[rows, D\]"),
         ([CIRCLE, CIRCLE[:, :2]], {}, ValueError, "D = 3 in every batch"),
         (CIRCLE.astype(complex), {}, TypeError, "real numbers"),

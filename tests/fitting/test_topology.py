@@ -108,6 +108,25 @@ def test_far_pieces_are_read_at_their_own_scale(apart, radius):
     assert topology.margin > 1.5
 
 
+def test_a_far_piece_may_be_sparser_and_noisier():
+    rows = [cloud(SHAPES["circle"], 0, n, noise, dim=20) for n, noise in ((3000, 0.04), (600, 0.45))]
+    result = fit(np.r_[rows[0], rows[1] + 5], 1, steps=0, progress=False)
+    assert (result.topology.betti, result.n_outliers < 50) == ((2, 2, 0), True)
+
+
+def test_many_small_clusters():
+    rng = np.random.default_rng(0)
+    rows = 100 * rng.normal(size=(40, 1, 10)) + rng.normal(size=(40, 16, 10))
+    assert fit(rows, 2, steps=0, progress=False).topology.betti[0] == 40
+
+
+def test_a_wrong_chart_dim_is_not_marked_reliable():
+    torus = fit(cloud(SHAPES["torus"], 0, rows=2000), 1, steps=0, progress=False).topology
+    assert "Try chart_dim=2" in " ".join(torus.warnings)
+    ring = fit(noisy_cloud(NOISY["circle"], 0, 0.35), 2, steps=0, progress=False).topology
+    assert not torus.reliable and not ring.reliable
+
+
 def test_a_piece_too_small_to_show_its_loop_is_reported():
     topology = fit(two_circles(1e6, 1), 1, steps=0, progress=False).topology
     assert not topology.reliable

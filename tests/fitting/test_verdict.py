@@ -33,6 +33,7 @@ def verdict(*answers, margin=3.0):
         (verdict(*[BLOB] * 5), 1, 0.6, BLOB, "can hide a loop"),
         (verdict(*[EIGHT] * 5), 1, 0.6, EIGHT, "join parts"),
         (verdict(*[RING] * 5), 2, 0.6, RING, "can hide a loop or void"),
+        (verdict(*[(1, 1, 1)] * 5), 2, 0.6, (1, 1, 1), "can hide a loop or void"),
         (verdict(*[BLOB] * 5), 16, 0.9, BLOB, "16-dimensional"),
     ],
 )

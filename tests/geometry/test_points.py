@@ -16,10 +16,10 @@ def normal(seed, *shape):
 
 def test_the_axes_above_the_noise_are_the_signals():
     basis = torch.linalg.qr(normal(0, 50, 3)).Q
-    axes = signal_axes(normal(1, 1000, 3) @ basis.T + 0.3 * normal(2, 1000, 50))
+    axes = signal_axes(normal(1, 1000, 3) @ basis.T + 0.3 * normal(2, 1000, 50), 2)
     assert len(axes) == 3
     assert torch.linalg.svdvals(axes @ basis).min() > 0.98
-    assert signal_axes(normal(3, 1000, 50)) is None
+    assert signal_axes(normal(3, 1000, 50), 2) is None
 
 
 def test_flattening_takes_the_noise_off_a_circle():
