@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastatlas.analysis import pairing
 from fastatlas.analysis.rows import Rows, blocks, flattened, inspecting
-from fastatlas.analysis.turning import Turning, find_turning
+from fastatlas.analysis.turning import Turning, find_turning, lengths_along
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.ops import _frame
 from fastatlas.topology.persistence import Floats
@@ -45,18 +45,25 @@ def circular_coordinates(
     on_piece = _pieces_of_loops(topology, layer.n_charts)
     with inspecting(layer):
         places = pairing.chart_places(layer)
-        turning = find_turning(topology.nerve, places.cpu().double().numpy(), layer.chart_dim)
+        points = places.cpu().double().numpy()
+        turning = find_turning(topology.nerve, points, layer.chart_dim)
         # A dead chart can still win a new row, and then its nearest live chart speaks for it.
         speaker = np.arange(layer.n_charts)
         if len(dead := np.setdiff1d(speaker, topology.charts)):
             speaker[dead] = pairing.nearest_others(places, dead, topology.charts)
-        by_chart = [torch.as_tensor(values)[speaker].to(places) for values in (places, *turning, on_piece)]
+        tables = places, turning.turns, turning.slopes, turning.reach, on_piece
+        by_chart = [torch.as_tensor(values)[speaker].to(places) for values in tables]
         found = [_turns(layer, block, *by_chart) for block in blocks(layer, table, len(on_piece.T))]
     turns = torch.cat(found)
     if (bad := turns.isnan().any(1)).any():
         raise ValueError(f"x must be finite, got NaN, infinity or overflow in row {int(bad.nonzero()[0])}")
-    if masses is not None:
-        turns = _evened(turns, turning, masses[:, None] * on_piece)
+    for loop, piece in enumerate(on_piece.T):
+        if masses is not None:
+            turns[:, loop] = _shares(turns[:, loop], _masses_along(turning, loop, masses * piece))
+        elif layer.chart_dim == 1 and on_piece[piece].any(0).sum() == 1:  # else the curve forks
+            turns[:, loop] = _shares(
+                turns[:, loop], lengths_along(turning, loop, topology.nerve.edges, points)
+            )
     angles = 2 * math.pi * turns
     angles = torch.where(angles < 2 * math.pi, angles, 0)  # rounding can reach a whole turn
     return angles.view(*leading, turns.shape[1]).to(x.device if isinstance(x, Tensor) else "cpu")
@@ -128,12 +135,14 @@ def _turns(
     return (mean / (2 * math.pi) % 1).cpu()
 
 
-def _evened(turns: Tensor, turning: Turning, masses: Floats) -> Tensor:
-    """`turns` [N, b1] through their own distribution: each chart's mass [m, b1], spread over its width."""
-    knots = np.linspace(0, 1, _KNOTS + 1)
-    columns = []
-    for column, middles, reach, mass in zip(turns.T, turning.turns.T, turning.reach.T, masses.T, strict=True):
-        widths = np.maximum(_WIDTH * reach, 1 / _KNOTS)
-        below = np.sum([ndtr((knots[:, None] + lap - middles) / widths) @ mass for lap in (-1, 0, 1)], axis=0)
-        columns.append(np.interp(column.numpy(), knots, (below - below[0]) / (below[-1] - below[0])))
-    return torch.from_numpy(np.column_stack(columns)).to(turns)
+def _masses_along(turning: Turning, loop: int, masses: Floats) -> Floats:
+    """The mass before evenly spaced turns around `loop`, from 0 to 1: each chart's, spread over its width."""
+    away = np.linspace(0, 1, _KNOTS + 1)[:, None] - turning.turns[:, loop]
+    widths = np.maximum(_WIDTH * turning.reach[:, loop], 1 / _KNOTS)
+    below = np.sum([ndtr((away + lap) / widths) @ masses for lap in (-1, 0, 1)], axis=0)
+    return np.asarray(below - below[0])
+
+
+def _shares(turns: Tensor, along: Floats) -> Tensor:
+    """How much of a running total, known at evenly spaced turns, lies before each of `turns` [N]."""
+    return torch.from_numpy(np.interp(turns.numpy(), np.linspace(0, 1, len(along)), along / along[-1]))

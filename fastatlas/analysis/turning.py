@@ -13,6 +13,7 @@ from fastatlas.topology.persistence import Floats, Integers
 _RIDGE = 0.15
 _FITTED_EDGES = 48  # for each chart, its nearest: this bounds the work on a dense nerve
 _FAINT = 1e-3  # of an edge's weight: its own say, which is all that it has if no chart fits it
+_STRETCHES = 256  # that a curve's length is summed over
 
 
 class Turning(NamedTuple):
@@ -21,6 +22,8 @@ class Turning(NamedTuple):
     turns: Floats  # [m, b1]
     slopes: Floats  # [m, b1, D]
     reach: Floats  # [m, b1]: the rms turn to the charts around
+    form: Floats  # [E, b1]: the turn along each edge
+    closeness: Floats  # [E], in (0, 1)
 
 
 def find_turning(nerve: Nerve, places: Floats, chart_dim: int) -> Turning:
@@ -54,7 +57,26 @@ def find_turning(nerve: Nerve, places: Floats, chart_dim: int) -> Turning:
     for chart, star in stars.items():
         slopes[chart] = form[star].T @ fits[chart] @ (places[edges[star, 1]] - places[edges[star, 0]])
         reach[chart] = np.sqrt(np.average(np.square(form[star]), axis=0, weights=closeness[star]))
-    return Turning(turns % 1, slopes, reach)
+    return Turning(turns % 1, slopes, reach, form, closeness)
+
+
+def lengths_along(turning: Turning, loop: int, edges: Integers, places: Floats) -> Floats:
+    """How far a curve has run at evenly spaced turns around `loop`, from 0 to 1.
+
+    Where noise sets charts side by side, a harmonic form runs slowly, as water does in a wide channel. The
+    mean step of the edges that pass a turn has no such bias, since their steps across the curve cancel.
+    """
+    at = (np.arange(_STRETCHES)[:, None] + 0.5) / _STRETCHES
+    steps, turned = np.zeros((_STRETCHES, places.shape[1])), np.zeros(_STRETCHES)
+    for part in _parts(np.arange(len(edges))):
+        (first, second), form = edges[part].T, turning.form[part, loop]
+        away = (at - turning.turns[first, loop] - form / 2 + 0.5) % 1 - 0.5
+        width = np.hypot(form / 6, 1 / _STRETCHES)
+        weights = turning.closeness[part] * form * np.exp(-np.square(away / width) / 2) / width
+        steps += weights @ (places[second] - places[first])
+        turned += weights @ form
+    speeds = np.linalg.norm(steps, axis=1) / turned
+    return np.append(0, np.cumsum(speeds + (1e-6 * speeds.mean() or 1)))  # charts may coincide
 
 
 def _parts(edges: Integers) -> list[Integers]:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import sparse, stats
 
 from examples.angle_errors import angle_errors
-from fastatlas import AtlasAutoencoder, Nerve, circular_coordinates, read_topology
+from fastatlas import AtlasAutoencoder, Nerve, circular_coordinates, fit, orientable, read_topology
 from fastatlas.analysis import forms
 from tests.analysis.helpers import atlas, ring, shape_atlas
 
@@ -43,6 +43,22 @@ def test_a_very_soft_gate_on_noisy_rows():
     assert np.median(angle_errors(circular_coordinates(layer, topology, rows), TURNS[:1500, 0])) < 1.5 * best
 
 
+@pytest.mark.parametrize(("dim", "noise"), [(2, 0.05), (10, 0.1)])
+def test_charts_side_by_side_in_a_crowded_stretch_do_not_bend_the_angle(dim, noise):
+    rng = np.random.default_rng(0)
+    truth = rng.vonmises(0, 0.7, 4000)
+    rows = np.pad(ring(truth), ((0, 0), (0, dim - 2))) + noise * rng.normal(size=(4000, dim))
+    layer, topology = atlas(rows, 60, 1)
+    best = np.median(angle_errors(np.arctan2(rows[:, 1:2], rows[:, :1]), truth))
+    assert np.median(angle_errors(circular_coordinates(layer, topology, rows), truth)) < 1.15 * best
+
+
+def test_a_tail_takes_no_share_of_the_angle():
+    tail = np.column_stack([np.linspace(1, 3, 500), np.zeros(500)])
+    layer, topology = atlas(np.vstack([CIRCLE, tail]), 50, 1)
+    assert angle_errors(circular_coordinates(layer, topology, CIRCLE), TURNS[:1500, 0]).max() < 6
+
+
 def test_the_angle_follows_length_or_else_the_rows():
     truth = np.random.default_rng(0).vonmises(0, 1, 4000)
     layer, topology = atlas(ring(truth), 40, 1)
@@ -58,8 +74,17 @@ def test_a_shape_with_a_twist_has_one_angle(name, n_charts):
     layer, topology, rows = shape_atlas(name, n_charts)
     errors = angle_errors(circular_coordinates(layer, topology, rows), np.arctan2(rows[:, 1], rows[:, 0]))
     assert np.median(errors) < 6 and errors.max() < 25
+
+
+def test_a_klein_bottle_has_a_second_loop_mod_2_but_no_second_angle():
+    layer, topology, rows = shape_atlas("Klein bottle", 200)
+    mod_2 = read_topology(layer.overlap.compute(), field=2)
+    assert (topology.betti, mod_2.betti) == ((1, 1, 0), (1, 2, 1))
+    assert orientable(layer, mod_2) is False
     with pytest.warns(UserWarning, match="Only 1 of the topology's 2 loops"):
-        circular_coordinates(layer, dataclasses.replace(topology, betti=(1, 2, 1)), rows[:1])
+        angles = circular_coordinates(layer, mod_2, rows)
+    assert angles.shape == (len(rows), 1)
+    assert np.median(angle_errors(angles, np.arctan2(rows[:, 1], rows[:, 0]))) < 6
 
 
 def test_each_piece_has_its_own_angle():
@@ -72,6 +97,16 @@ def test_each_piece_has_its_own_angle():
         for piece, column in zip(angles, own, strict=True):
             assert angle_errors(piece[:, column, None], TURNS[:1500, 0]).max() < 10
             assert not piece[:, 1 - column].any()
+
+
+def test_far_circles_of_different_sizes():
+    rows = np.stack([CIRCLE, 1000 * CIRCLE + 5000])
+    result = fit(rows, 1, steps=0, progress=False)
+    assert result.layer.gate.offsets is not None
+    with pytest.warns(UserWarning, match="2 pieces"):
+        angles = circular_coordinates(result.layer, result.topology, rows)
+    for piece in angles:
+        assert angle_errors(piece, TURNS[:1500, 0]).max() < 6
 
 
 def test_a_dead_chart_borrows_from_its_neighbour():
