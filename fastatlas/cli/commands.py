@@ -56,7 +56,13 @@ def _device(_: click.Context, __: click.Parameter, name: str | None) -> torch.de
 
 
 def _fit_and_report(
-    rows: NDArray[Any], notes: list[str], out: Path | None, overwrite: bool, as_json: bool, **options: Any
+    rows: NDArray[Any],
+    notes: list[str],
+    out: Path | None,
+    overwrite: bool,
+    as_json: bool,
+    uniform_angles: bool = False,
+    **options: Any,
 ) -> None:
     from fastatlas.cli import results  # loads GUDHI, which --help and info can do without
 
@@ -70,7 +76,7 @@ def _fit_and_report(
             previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
             try:
                 with folder.staged(out, overwrite) as stage:
-                    results.save(result, rows, summary, stage)
+                    results.save(result, rows, summary, uniform_angles, stage)
             finally:
                 signal.signal(signal.SIGTERM, previous)
             click.echo(f"Wrote the summary, the pictures and the layer to {out}", err=True)
@@ -89,6 +95,7 @@ def main() -> None:
 @click.option("--chart-dim", type=_POSITIVE, required=True, help="1 for a curve, 2 for a surface, and so on.")
 @click.option("--out", type=_FOLDER, help="Folder for the summary, the pictures and the layer.")
 @_overwrite
+@click.option("--uniform-angles", is_flag=True, help="Spread the rows evenly around each loop, in --out.")
 @click.option("--n-charts", type=_POSITIVE, help="Number of charts. Default: chosen from the data.")
 @click.option("--steps", type=click.IntRange(min=0), help="Training steps. Default: chosen from the data.")
 @click.option("--top-k", type=_POSITIVE, help="Route each row to this many charts. Default: all.")
@@ -114,6 +121,8 @@ def fit(
     FILE holds one point in each row. It is .npy, .safetensors, or text that is delimited by commas,
     semicolons, tabs or spaces, with or without a header.
     """
+    if options["uniform_angles"] and out is None:
+        raise click.UsageError("--uniform-angles needs --out, where the angles are written.")
     text = TextOptions(**{name: options.pop(name) for name in vars(TextOptions())})
     if out is not None:
         with _as_message():

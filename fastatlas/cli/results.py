@@ -93,7 +93,9 @@ def as_text(summary: dict[str, Any]) -> str:
     )
 
 
-def save(result: FitResult, rows: NDArray[Any], summary: dict[str, Any], out: Path) -> None:
+def save(
+    result: FitResult, rows: NDArray[Any], summary: dict[str, Any], uniform_angles: bool, out: Path
+) -> None:
     from fastatlas import plots  # matplotlib is slow to load, and only this needs it
 
     layer = result.layer
@@ -113,9 +115,11 @@ def save(result: FitResult, rows: NDArray[Any], summary: dict[str, Any], out: Pa
         figure.savefig(out / name)
     if summary["loops"]:
         with _optional("angles"):
-            angles = circular_coordinates(layer, result.topology, rows).numpy()
+            angles = circular_coordinates(layer, result.topology, rows, uniform=uniform_angles).numpy()
             angles[result.outliers] = np.nan
             np.save(out / folder.ROW_ANGLES, angles)
-            picture = plots.angles(layer, rows, result.topology, outliers=result.outliers)
+            picture = plots.angles(
+                layer, rows, result.topology, outliers=result.outliers, uniform=uniform_angles
+            )
             picture.savefig(out / folder.ANGLES_PICTURE)
     (out / folder.SUMMARY).write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")

@@ -62,6 +62,21 @@ def test_fit_writes_everything(tmp_path):
     assert summary["orientable"] is True and imread(out / "loop_angles.png").std() > 0
 
 
+def test_angles_that_are_spread_evenly(tmp_path):
+    evenly = np.linspace(0, 2 * np.pi, 600, endpoint=False)
+    crowded = evenly + 0.5 * np.sin(evenly)
+    fit(
+        tmp_path,
+        "--out",
+        tmp_path,
+        "--uniform-angles",
+        rows=np.column_stack([np.cos(crowded), np.sin(crowded)]),
+    )
+    assert angle_errors(np.load(tmp_path / "row_angles.npy"), evenly).max() < 6
+    refused = fit(tmp_path, "--uniform-angles")
+    assert refused.exit_code == 2 and "needs --out" in refused.stderr
+
+
 def test_a_shape_with_no_loop_leaves_no_earlier_angles(tmp_path):
     for name in ("row_angles.npy", "loop_angles.png"):
         (tmp_path / name).write_text("old")
