@@ -15,6 +15,8 @@ MAX_PATHS = 200_000_000  # of two edges: the work of one look at every triangle
 _LEAST_STRETCH = 0.6  # of a transition map, in any direction: planes that meet at under 53 degrees
 _LEAST_HEARD = 0.8  # the share of the charts that must have such a map to a neighbour
 _LEAST_AGREEMENT = 0.97  # the share of those maps that the answer must explain
+# To rule a twist out, this share of the charts must have one to their nearest: more if no loop or void shows.
+_LEAST_SMOOTH, _LEAST_SMOOTH_DISC = 0.6, 0.9
 
 
 def orientable(layer: AtlasAutoencoder, topology: Topology) -> bool | None:
@@ -22,7 +24,8 @@ def orientable(layer: AtlasAutoencoder, topology: Topology) -> bool | None:
 
     The map from one chart's coordinates to a neighbour's either keeps or mirrors handedness. The shape is
     orientable when every loop has an even number of mirrors, in every piece. None means that the evidence is
-    weak: the charts' planes don't line up, as on noisy data or with a wrong `chart_dim`.
+    weak: the charts' planes don't line up, as on noisy data or with a wrong `chart_dim`, or the charts are
+    too few to show a twist.
     """
     pairing.check_pair(layer, topology)
     n_charts, edges = layer.n_charts, topology.nerve.edges
@@ -44,8 +47,21 @@ def orientable(layer: AtlasAutoencoder, topology: Topology) -> bool | None:
     keeps, mirrors = (pairing.graph(n_charts, edges[signs == sign]) for sign in (1, -1))
     sheets = csgraph.connected_components(block_array([[keeps, mirrors], [mirrors, keeps]]))[1]
     if (sheets[:n_charts] != sheets[n_charts:]).all():
-        return True
+        return None if _may_hide_a_twist(layer, topology, observed) else True
     return None if layer.chart_dim == 1 else False  # a curve can't be mirrored, so that is a corner or a fork
+
+
+def _may_hide_a_twist(layer: AtlasAutoencoder, topology: Topology, observed: Floats) -> bool:
+    """Under a few large charts, a Klein bottle looks like a disc. A real disc is wide and smooth."""
+    if layer.chart_dim in (1, layer.dim):
+        return False
+    edges, charts = topology.nerve.edges, topology.charts
+    joined, is_disc = pairing.graph(layer.n_charts, edges), not any(topology.betti[1:])
+    if is_disc and (joined @ joined + joined).count_nonzero() == len(charts) ** 2:  # two edges lead anywhere
+        return True
+    nearest = pairing.nearest_others(pairing.chart_places(layer), charts, charts)
+    heard = pairing.graph(layer.n_charts, edges[observed != 0])[charts, nearest]
+    return bool(heard.mean() < (_LEAST_SMOOTH_DISC if is_disc else _LEAST_SMOOTH))
 
 
 def _transition_signs(layer: AtlasAutoencoder, edges: Integers) -> Floats:

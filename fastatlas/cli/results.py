@@ -18,7 +18,11 @@ from fastatlas.analysis.rows import main_charts
 from fastatlas.cli import folder
 from fastatlas.fitting import FitResult
 
-_ORIENTABLE = {True: "yes", False: "no", None: "can't tell: the charts' planes don't line up"}
+_ORIENTABLE = {
+    True: "yes",
+    False: "no",
+    None: "can't tell: the charts are too few, or their planes don't line up",
+}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.topology.shapes import SHAPES, cloud
 from fastatlas import orientable
 from tests.analysis.helpers import atlas, shape_atlas
 
@@ -57,6 +58,23 @@ def test_a_strip_whose_twist_cannot_be_followed_is_not_called_orientable():
     x, y, _ = (layer.row_origin * layer.scale + layer.shift).T
     layer.enc_weight[torch.atan2(y, x).abs() < 0.45] = 0
     assert orientable(layer, topology) is None
+
+
+@pytest.mark.parametrize("softness", [None, 1.0])
+@pytest.mark.parametrize("n_charts", [6, 12, 16, 24])
+def test_a_klein_bottle_under_too_few_charts_is_not_taken_for_a_disc(n_charts, softness):
+    assert orientable(*shape_atlas("Klein bottle", n_charts, softness=softness)[:2]) is None
+
+
+@pytest.mark.parametrize("seed", [3, 4, 5])
+def test_a_coarse_klein_bottle_with_a_loop_is_not_called_orientable(seed):
+    rows = cloud(SHAPES["Klein bottle"], seed, noise=0.02)[:1500]
+    assert orientable(*atlas(rows, 28, 2, seed=seed)) is not True
+
+
+def test_a_bent_disc():
+    u, v = np.random.default_rng(0).uniform(-1, 1, (2, 2000))
+    assert orientable(*atlas(np.column_stack([u, v, u * v]), 40, 2)) is True
 
 
 def test_planes_in_a_solid_cloud_say_nothing():
