@@ -57,7 +57,7 @@ def _may_hide_a_twist(layer: AtlasAutoencoder, topology: Topology, observed: Flo
         return False
     edges, charts = topology.nerve.edges, topology.charts
     joined, is_disc = pairing.graph(layer.n_charts, edges), not any(topology.betti[1:])
-    if is_disc and (joined @ joined + joined).count_nonzero() == len(charts) ** 2:  # two edges lead anywhere
+    if is_disc and ((joined @ joined + joined) > 0).sum(1).max() == len(charts):  # a nerve of radius 2
         return True
     nearest = pairing.nearest_others(pairing.chart_places(layer), charts, charts)
     heard = pairing.graph(layer.n_charts, edges[observed != 0])[charts, nearest]

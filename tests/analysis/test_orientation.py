@@ -66,10 +66,11 @@ def test_a_klein_bottle_under_too_few_charts_is_not_taken_for_a_disc(n_charts, s
     assert orientable(*shape_atlas("Klein bottle", n_charts, softness=softness)[:2]) is None
 
 
-@pytest.mark.parametrize("seed", [3, 4, 5])
-def test_a_coarse_klein_bottle_with_a_loop_is_not_called_orientable(seed):
+@pytest.mark.parametrize("seed", range(3, 10))
+def test_no_coarse_klein_bottle_is_called_orientable(seed):
     rows = cloud(SHAPES["Klein bottle"], seed, noise=0.02)[:1500]
-    assert orientable(*atlas(rows, 28, 2, seed=seed)) is not True
+    for n_charts in (14, 28):
+        assert orientable(*atlas(rows, n_charts, 2, seed=seed)) is not True
 
 
 def test_a_bent_disc():
