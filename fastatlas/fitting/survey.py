@@ -16,7 +16,7 @@ from fastatlas.layer import AtlasAutoencoder
 from fastatlas.topology.reading import Filtration, Topology
 
 _SIZES = (0.8, 1.2, 0.95, 1.05, 1.0)  # of the resamples' covers, over the cells that the data can bear
-_TRUSTED_ROWS = 400  # fewer hide even a torus's hole, with every resample agreeing
+_TRUSTED_ROWS = (100, 800)  # on a curve and on a surface: fewer hide a hole, with every resample agreeing
 _CELLS_OF_A_LOOP = 6
 
 
@@ -78,7 +78,7 @@ class Survey:
             yield "A piece is too small beside the rest to show a loop, if it has one. Fit its rows alone."
         if dataset.lacks_digits:
             yield "The rows differ only in the last digits of float32. Subtract their mean before rounding."
-        if dataset.n_distinct < (_TRUSTED_ROWS if self._chart_dim > 1 else _TRUSTED_ROWS / 4):
+        if dataset.n_distinct < _TRUSTED_ROWS[self._chart_dim > 1]:
             yield (
                 f"{dataset.n_distinct} distinct rows are too few to be sure of any shape. Use more. Rows "
                 "within a ten-thousandth of the data's radius count as one."

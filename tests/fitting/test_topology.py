@@ -145,6 +145,7 @@ def test_distances_are_not_taken_for_rows_in_silence():
     [
         ("flat torus", {"rows": 2000, "n_charts": 5}, "n_charts"),
         ("torus", {"rows": 300}, "too few"),
+        ("Klein bottle", {"rows": 500}, "too few"),
         ("circle", {"rows": 500, "top_k": 1}, "top_k"),
     ],
 )
