@@ -18,7 +18,7 @@ import fastatlas
 from benchmarks import docs, machine
 from benchmarks.models import sparse_autoencoder as peers
 
-ROUNDS, STEPS_IN_A_ROUND = 12, 8  # the contenders take turns, so that a busy moment falls on all of them
+ROUNDS, STEPS_IN_A_ROUND = 60, 8  # the contenders take turns, so that a busy moment falls on all of them
 OURS = "fastatlas"
 
 
