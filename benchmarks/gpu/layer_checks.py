@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from fastatlas.fitting.neighbours import gap_fillers
 from torch import Tensor
 
 import fastatlas
@@ -19,10 +18,9 @@ from benchmarks.graphs import captured
 from benchmarks.speed import cases, layers
 from fastatlas import AtlasAutoencoder
 from fastatlas._precision import without_tf32
-from fastatlas.fitting.covers import EvenCovers
+from fastatlas.fitting.covers import Piece
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.source import Source
-from fastatlas.fitting.training import train
 
 
 def build(case: Case, device: str) -> tuple[AtlasAutoencoder, Tensor, Tensor]:
@@ -142,13 +140,32 @@ def _fitted_without_reading(x: Tensor, top_k: int | None, steps: int) -> AtlasAu
     rng = np.random.default_rng(0)
     with without_tf32():
         dataset = Dataset(Source(x, 0), 1, 1, None, rng)
-        rows = dataset.neighbours.rows[dataset.inliers]
-        cover = EvenCovers(rows, gap_fillers(dataset.neighbours, dataset.inliers), 1, 24).draw(24, rng)
+        cover = Piece(dataset.neighbours.rows[dataset.inliers], 1, 1).draw(24, rng)[0]
     assert dataset.inliers.all(), "a clean circle has outliers"
-    layer = AtlasAutoencoder(3, 24, 1, top_k=top_k, backend="triton", device=x.device)
+    layer = AtlasAutoencoder(3, len(cover.centres), 1, top_k=top_k, backend="triton", device=x.device)
     layer.initialize(dataset.training, cover=dataset.in_data_units(cover))
-    train(layer, dataset.batches(rng), steps, dataset.validation, lambda: (1, 1, 0), None, lambda: None)
+    fastatlas.train(layer, dataset.batches(rng), steps=steps, sample_rows=0, progress=False)
     return layer
+
+
+def features(n_rows: int, dim: int, n_features: int, top_k: int, device: str) -> dict[str, float]:
+    """Against float64, on small integers and distinct biases, so that no rounding can change the choice."""
+    torch.manual_seed(0)
+    x, encoder = (torch.randint(-1, 2, (n, dim), device=device) for n in (n_rows, n_features))
+    bias = torch.arange(n_features, device=device) / n_features
+    decoder, upstream = (torch.randn(n, dim, device=device) for n in (n_features, n_rows))
+
+    def results(dtype: torch.dtype, backend: str) -> list[Tensor]:
+        inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (x, encoder, bias, decoder)]
+        y = fastatlas.ops.top_features(*inputs, top_k=top_k, backend=backend)[0]
+        return [y.detach(), *torch.autograd.grad(y, inputs, upstream.to(dtype))]
+
+    names, exact = ("y", "x.grad", "We.grad", "be.grad", "Wd.grad"), results(torch.float64, "reference")
+    ours, plain = (
+        dict(zip(names, map(relative_error, results(torch.float32, backend), exact), strict=True))
+        for backend in ("triton", "reference")
+    )
+    return judge(ours, plain, torch.float32, max(n_rows, dim))
 
 
 def run_layer(part: Part) -> None:
@@ -161,6 +178,8 @@ def run_layer(part: Part) -> None:
             tasks[f"ragged {name}, {dtype}{' autocast' * autocast}"] = partial(
                 parity, case, autocast, part.device
             )
+    sizes = (19, 24, 64, 5) if part.rehearse else (4099, 768, 8192, 32)
+    tasks["features"] = partial(features, *sizes, part.device)
     part.run(tasks)
 
 
