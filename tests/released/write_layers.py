@@ -1,8 +1,4 @@
-"""Write what users of a release would have saved: `python tests/layer/released/write.py FOLDER`.
-
-Run it once with each released commit on the path, and name the folder after that commit. Never run it again
-over a folder: the files stand for users' own.
-"""
+"""Write layers as a release saves them: `python tests/released/write_layers.py COMMIT/layers NAME...`."""
 
 import sys
 from pathlib import Path
@@ -16,6 +12,8 @@ LAYERS = {
     "dense": {"track_overlap": True},
     "routed": {"gate": "linear", "top_k": 2, "decoder_activation": "identity", "track_overlap": True},
     "custom": {"top_k": 3},
+    "features": {"top_k": 2, "n_features": 8, "feature_k": 2, "track_overlap": True},
+    "offsets": {"track_overlap": True},
 }
 
 
@@ -31,11 +29,13 @@ def step(layer, optimizer, x):
     optimizer.step()
 
 
-def main(folder):
-    for name in LAYERS:
+def main(folder, names):
+    for name in names:
         torch.manual_seed(0)
         layer, x = build(name), 3 * torch.randn(60, 6) - 2
         layer.initialize(x)
+        if name == "offsets":  # as `fit` gives a gate for data in far-apart pieces
+            layer.gate.offsets = torch.linspace(-1, 1, 5)
         optimizer = torch.optim.Adam(layer.parameters(), lr=0.01)
         for batch in x.split(20):
             step(layer, optimizer, batch)
@@ -51,4 +51,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

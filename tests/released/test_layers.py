@@ -1,4 +1,4 @@
-"""What each release saved still opens, computes the same, and trains on as it would have."""
+"""A layer that a release saved still opens, computes the same, and trains on as it would have."""
 
 from pathlib import Path
 
@@ -7,9 +7,9 @@ import torch
 
 from fastatlas import AtlasAutoencoder
 from tests.layer.helpers import assert_near
-from tests.layer.released.write import build, step
+from tests.released.write_layers import build, step
 
-SAVED = sorted(path.parent for path in (Path(__file__).parent / "released").glob("*/*/expected.pt"))
+SAVED = sorted(path.parent for path in Path(__file__).parent.glob("*/layers/*/expected.pt"))
 
 
 def from_state_dict(folder):
@@ -30,7 +30,7 @@ def from_module(folder):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("load", [from_state_dict, from_folder, from_module])
-@pytest.mark.parametrize("folder", SAVED, ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.parametrize("folder", SAVED, ids=lambda path: f"{path.parents[1].name}-{path.name}")
 def test_it_opens_and_trains_on(folder, load):
     layer, expected = load(folder), torch.load(folder / "expected.pt")
     assert_near(layer.eval()(expected["x"]), expected["x_hat"])
