@@ -1,6 +1,5 @@
 """The atlas autoencoder."""
 
-import inspect
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ from fastatlas import _checks
 from fastatlas._modes import exporting, transforming
 from fastatlas._precision import autocast_dtype
 from fastatlas.geometry import Cover, OffsetCover
-from fastatlas.layer import checkpoint, gates, hub, initialization, ranks, revival
+from fastatlas.layer import checkpoint, formats, gates, hub, initialization, ranks, revival
 from fastatlas.layer.charts import Charts
 from fastatlas.layer.dictionary import Dictionary, check_sizes
 from fastatlas.layer.gates import BUILT_IN, Route
@@ -124,11 +123,12 @@ class AtlasAutoencoder(Charts):
             "track_overlap": self.overlap is not None,
             "overlap_momentum": None if self.overlap is None else self.overlap.momentum,
         }
-        return {name: derived[name] if name in derived else getattr(self, name) for name in _SAVED_ARGUMENTS}
+        names = formats.FIELDS[formats.LATEST]
+        return {name: derived[name] if name in derived else getattr(self, name) for name in names}
 
     def extra_repr(self) -> str:
         # The gate, the dictionary and the tracker show themselves.
-        shown = [name for name in (*_SAVED_ARGUMENTS, "backend") if name in vars(self)]
+        shown = [name for name in (*formats.FIELDS[formats.LATEST], "backend") if name in vars(self)]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
 
     def _weigh(self, x: Tensor, mask: Tensor | None, with_entropy: bool = False) -> Weighed:
@@ -290,15 +290,5 @@ class AtlasAutoencoder(Charts):
         receives the saved values. `hub_options`, such as `revision`, go to `huggingface_hub`.
         """
         _checks.one_of("backend", backend, BACKENDS)
-        layer = checkpoint.load(
-            cls, _SAVED_ARGUMENTS, hub.locate(folder_or_hub_id, hub_options), gate, backend
-        )
+        layer = checkpoint.load(cls, hub.locate(folder_or_hub_id, hub_options), gate, backend)
         return layer.to(device=device, dtype=dtype).eval()
-
-
-# A checkpoint keeps every argument of the constructor but those that say where and how to run.
-_SAVED_ARGUMENTS = tuple(
-    name
-    for name in inspect.signature(AtlasAutoencoder).parameters
-    if name not in ("backend", "device", "dtype")
-)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,13 +10,11 @@ from torch import Tensor, nn
 
 from fastatlas._folders import checksum, staged, write_tensors
 from fastatlas._modes import is_sharded
+from fastatlas.layer import formats
 from fastatlas.layer.gates import DistanceGate
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
-# A checkpoint takes the lowest version that holds it, so that older releases open what they can run.
-FORMAT_VERSION = 2
-_ARGUMENTS_SINCE_2 = ("n_features", "feature_k")
 CONFIG, TENSORS = "config.json", "model.safetensors"
 # Two files can't be replaced in one step. The new config waits under this name while the tensors are, so
 # whenever a save is killed, one of the two configs belongs with them.
@@ -28,17 +26,14 @@ def save(
 ) -> None:
     skeleton = _skeleton(cls, arguments, gate if arguments["gate"] == "custom" else None)
     _check_state("the state dict", state, skeleton)
-    if arguments["n_features"] is None and not (arguments["gate"] == "distance" and "gate.offsets" in state):
-        arguments = {name: value for name, value in arguments.items() if name not in _ARGUMENTS_SINCE_2}
-    _write(folder, arguments, state)
+    fields = formats.FIELDS[formats.oldest_format_for(arguments, state)]
+    _write(folder, {name: arguments[name] for name in fields}, state)
 
 
-def load(
-    cls: type[Layer], names: Sequence[str], fetch: Callable[[str], Path], gate: nn.Module | None, backend: str
-) -> Layer:
-    """`names` are the constructor's arguments that the config must give. The tensors are fetched last."""
+def load(cls: type[Layer], fetch: Callable[[str], Path], gate: nn.Module | None, backend: str) -> Layer:
+    """`fetch` gives a file's path from its name. The tensors are fetched only once the config is valid."""
     config = _current_config(fetch(CONFIG))
-    arguments = _read_arguments(config, names)
+    arguments = _read_arguments(config)
     if (arguments["gate"] == "custom") != isinstance(gate, nn.Module):
         wanted = "a module like the saved one" if arguments["gate"] == "custom" else "None"
         raise ValueError(f"gate must be {wanted} for a {arguments['gate']} gate, got {gate!r}")
@@ -57,8 +52,7 @@ def load(
 
 
 def _config(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    version = 2 if "n_features" in arguments else 1
-    return {"library_name": "fastatlas", "format_version": version, **arguments}
+    return {"library_name": "fastatlas", "format_version": formats.format_with(arguments), **arguments}
 
 
 def _skeleton(cls: type[Layer], arguments: Mapping[str, Any], gate: nn.Module | None) -> Layer:
@@ -138,18 +132,18 @@ def _read_json(path: Path) -> dict[str, Any]:
     return config
 
 
-def _read_arguments(path: Path, names: Sequence[str]) -> dict[str, Any]:
+def _read_arguments(path: Path) -> dict[str, Any]:
     """The layer's constructor arguments."""
     config = _read_json(path)
     version = config.get("format_version")
     if type(version) is not int or version < 1:
         raise ValueError(f"format_version in {path} must be a positive integer, got {version!r}")
-    if version > FORMAT_VERSION:
+    if version > formats.LATEST:
         raise ValueError(
-            f"{path} has format_version {version}, and this fastatlas reads up to {FORMAT_VERSION}. "
+            f"{path} has format_version {version}, and this fastatlas reads up to {formats.LATEST}. "
             "Upgrade fastatlas to open the newer version."
         )
-    names = [name for name in names if version >= 2 or name not in _ARGUMENTS_SINCE_2]
+    names = formats.FIELDS[version]
     if missing := [name for name in names if name not in config]:
         raise ValueError(f"{path} lacks {missing}")
     return {name: config[name] for name in names}

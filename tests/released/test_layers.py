@@ -1,11 +1,13 @@
 """A layer that a release saved still opens, computes the same, and trains on as it would have."""
 
+import inspect
 from pathlib import Path
 
 import pytest
 import torch
 
 from fastatlas import AtlasAutoencoder
+from fastatlas.layer import formats
 from tests.layer.helpers import assert_near
 from tests.released.write_layers import build, step
 
@@ -39,3 +41,20 @@ def test_it_opens_and_trains_on(folder, load):
     step(layer.train(), optimizer, expected["x"])
     state = layer.state_dict()
     assert_near([state[name] for name in expected["next"]], list(expected["next"].values()))
+
+
+def test_the_latest_format_lists_every_argument_of_the_constructor():
+    arguments = set(inspect.signature(AtlasAutoencoder).parameters) - {"backend", "device", "dtype"}
+    assert set(formats.FIELDS[formats.LATEST]) == arguments
+
+
+@pytest.mark.parametrize(
+    "folder", [path for path in SAVED if path.name != "custom"], ids=lambda path: path.name
+)
+def test_a_new_argument_of_the_constructor_takes_its_default(folder):
+    class Extended(AtlasAutoencoder):
+        def __init__(self, *args, gain=2.0, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.gain = gain
+
+    assert Extended.from_pretrained(folder).gain == 2.0
