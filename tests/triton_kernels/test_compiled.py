@@ -11,6 +11,7 @@ import pytest
 from benchmarks.gpu.races import find_races
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
 # Each target gets every shape, but only a sample of the variants: a kernel takes seconds to compile.
 SHAPES = {
