@@ -18,7 +18,8 @@ from fastatlas._arrays import as_tensor
 from fastatlas.geometry import row_blocks
 from fastatlas.models.cache import ActivationCache
 from fastatlas.training.ranks import Ranks
-from fastatlas.training.stream import Data, Reservoir, Stream, check_values
+from fastatlas.training.reservoir import Reservoir
+from fastatlas.training.stream import Data, Stream, check_values
 
 UNKNOWN = -1
 _BLOCK_ROWS = 64  # neighbours that are read together: more suits a disk, and fewer mixes better

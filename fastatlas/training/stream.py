@@ -1,4 +1,4 @@
-"""People's data as checked batches of rows, and a bounded sample of them."""
+"""People's data as checked batches of rows."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -97,31 +97,3 @@ class Stream:
         if isinstance(table, Tensor):
             self.device = table.device
         return table
-
-
-class Reservoir:
-    """A uniform sample of at most `size` rows, on the CPU. It does not depend on how the rows are batched."""
-
-    def __init__(self, size: int, dim: int, rng: np.random.Generator) -> None:
-        self._rows: NDArray[Any] = np.zeros((size, dim), np.float32)
-        self._positions = np.empty(size, np.int64)
-        self._rng, self._seen = rng, 0
-
-    def add(self, batch: Tensor) -> None:
-        if batch.dtype == torch.float64:
-            self._rows = self._rows.astype(np.float64, copy=False)
-        # Row i takes a random one of i + 1 slots, and stays if that slot exists.
-        index, size = np.arange(self._seen, self._seen + len(batch)), len(self._rows)
-        slots = np.where(index < size, index, (self._rng.random(len(batch)) * (index + 1)).astype(np.int64))
-        kept = np.flatnonzero(slots < size)
-        self._rows[slots[kept]] = batch[torch.from_numpy(kept)].cpu().numpy()
-        self._positions[slots[kept]] = index[kept]
-        self._seen += len(batch)
-
-    @property
-    def rows(self) -> NDArray[Any]:
-        return self._rows[: self._seen]
-
-    @property
-    def positions(self) -> NDArray[np.int64]:
-        return self._positions[: self._seen]
