@@ -1,5 +1,6 @@
 """`train`: its arguments, checked."""
 
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,7 @@ from fastatlas.training.checkpoints import Checkpoints
 from fastatlas.training.loop import Run, TrainResult, Watching
 from fastatlas.training.metrics import Log
 from fastatlas.training.ranks import Ranks, join
-from fastatlas.training.settings import Settings, settle
+from fastatlas.training.settings import Settings, checked, defaults_for
 from fastatlas.training.shuffling import Shuffler, shuffler
 from fastatlas.training.stream import Data
 
@@ -69,7 +70,7 @@ def train(
     """
     arguments = locals()
     _check_layer(layer)
-    settings = settle(layer, {name: arguments[name] for name in Settings._fields})
+    given = _given_settings(arguments)
     for name, value in (("checkpoint_every", checkpoint_every), ("log_every", log_every)):
         if value is not None:
             _checks.positive_int(name, value)
@@ -83,10 +84,14 @@ def train(
     ranks = join(layer.enc_weight.device, distributed)
     try:
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+            checkpoints = None if folder is None else Checkpoints(folder, ranks)
+            if checkpoints is not None:
+                given = checkpoints.defaults_in_use() | given
+            settings = Settings(**_signature_defaults() | defaults_for(layer, given) | given)
             like = layer.enc_weight.new_empty(0, layer.dim)
             rows = shuffler(data, like, settings.window_rows, settings.sample_rows, settings.seed, ranks)
-            identity = _identity(layer, settings, rows, ranks)
-            checkpoints = None if folder is None else Checkpoints(folder, identity, ranks)
+            if checkpoints is not None:
+                checkpoints.check_settings(_identity(layer, settings, rows, ranks), _signature_defaults())
             held_out = None if validation is None else _held_out(validation, like, ranks)
             every = checkpoint_every or _CHECKPOINT_EVERY
             watching = Watching(held_out, on_log, log_every, checkpoints, every, progress)
@@ -94,6 +99,20 @@ def train(
     finally:
         for module, training in modes.items():
             module.training = training
+
+
+def _signature_defaults() -> dict[str, Any]:
+    parameters = inspect.signature(train).parameters
+    return {name: parameters[name].default for name in Settings._fields}
+
+
+def _given_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The settings that the caller did not leave out, checked."""
+    return {
+        name: checked(name, arguments[name])
+        for name, default in _signature_defaults().items()
+        if arguments[name] is not default
+    }
 
 
 def _check_layer(layer: AtlasAutoencoder) -> None:

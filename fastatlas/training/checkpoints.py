@@ -6,6 +6,7 @@ a JSON record.
 
 import contextlib
 import copy
+import inspect
 import json
 import re
 from pathlib import Path
@@ -16,11 +17,11 @@ from torch import Tensor, nn
 
 from fastatlas._folders import checksum, open_tensors, remove_folder, remove_scratch, staged, write_tensors
 from fastatlas.layer import AtlasAutoencoder
+from fastatlas.training import formats
 from fastatlas.training.metrics import Log
 from fastatlas.training.ranks import Ranks
 
 _RUN = "run.safetensors"
-_FORMAT_VERSION = 1
 _MARK_TOLERANCE = 0.05  # a model on a GPU need not repeat its activations exactly
 
 
@@ -40,8 +41,9 @@ def mark_of(rows: Tensor) -> Tensor:
 
 def _tracked(layer: AtlasAutoencoder) -> dict[str, Tensor]:
     """The tracker's tensors as they are. Its state dict rounds them, which a checkpoint must not do."""
-    held = {} if layer.overlap is None else vars(layer.overlap)
-    return {f"tracker.{name}": value for name, value in held.items() if isinstance(value, Tensor)}
+    if layer.overlap is None:
+        return {}
+    return {name: getattr(layer.overlap, attribute) for name, attribute in formats.TRACKER_TENSORS.items()}
 
 
 def _seal(tensors: dict[str, Tensor], record: str) -> str:
@@ -49,10 +51,11 @@ def _seal(tensors: dict[str, Tensor], record: str) -> str:
 
 
 class Checkpoints:
-    """Those in `folder`, of a run with these `settings`. `progress` is the latest one's, if there is one."""
+    """The checkpoints in `folder`. `progress` is the latest one's, if there is one."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any], ranks: Ranks) -> None:
-        self.folder, self.settings, self.ranks = folder, settings, ranks
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self.folder, self.ranks = folder, ranks
+        self.settings: dict[str, Any] = {}
         self.progress: Progress | None = None
         self._tensors: dict[str, Tensor] = {}
         with ranks.together():
@@ -79,15 +82,32 @@ class Checkpoints:
         with open_tensors(path) as file:
             self._tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
             metadata = file.metadata() or {}
-        if metadata.get("format_version") != str(_FORMAT_VERSION):
+        if metadata.get("format_version") not in map(str, formats.SETTINGS):
             raise ValueError(f"{path} has a format that this fastatlas cannot resume. Upgrade fastatlas.")
         if metadata.get("sha256") != _seal(self._tensors, metadata.get("record", "{}")):
             raise ValueError(f"{path} is damaged: it does not match the checksum that was saved with it")
         record = json.loads(metadata["record"])
-        for name, value in self.settings.items():
-            if (saved := record["settings"].get(name)) != value:
-                raise self._refusal(step, f"with {name} = {saved!r}, got {value!r}")
+        self.settings = record["settings"]
         self.progress = Progress(**record["progress"])
+
+    def defaults_in_use(self) -> dict[str, Any]:
+        """The saved run's settings that were at the defaults of their day."""
+        if self.progress is None:
+            return {}
+        defaults = formats.format_1_defaults(self.settings)
+        return {name: value for name, value in defaults.items() if self.settings[name] == value}
+
+    def check_settings(self, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
+        """Raise unless the saved run has these `settings`. One that it predates must have its default."""
+        if self.progress is not None:
+            constructor = inspect.signature(AtlasAutoencoder).parameters
+            saved = (
+                {name: argument.default for name, argument in constructor.items()} | defaults | self.settings
+            )
+            for name, value in settings.items():
+                if saved[name] != value:
+                    raise self._refusal(self.progress.step, f"with {name} = {saved[name]!r}, got {value!r}")
+        self.settings = {name: settings[name] for name in formats.SETTINGS[formats.LATEST]}
 
     def _refusal(self, step: int, difference: str) -> ValueError:
         return ValueError(
@@ -150,7 +170,7 @@ class Checkpoints:
 
     def _write(self, layer: AtlasAutoencoder, tensors: dict[str, Tensor], progress: Progress) -> None:
         record = json.dumps({"settings": self.settings, "progress": progress._asdict()})
-        metadata = {"format_version": str(_FORMAT_VERSION), "record": record}
+        metadata = {"format_version": str(formats.LATEST), "record": record}
         earlier, path = self._steps(), self.path(progress.step)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

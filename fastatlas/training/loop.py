@@ -17,9 +17,10 @@ from fastatlas.layer.gates import BUILT_IN
 from fastatlas.training import metrics
 from fastatlas.training.checkpoints import Checkpoints, Progress, mark_of
 from fastatlas.training.metrics import Log
+from fastatlas.training.optimizer import Adam
 from fastatlas.training.plan import Round, Schedule, rounds
 from fastatlas.training.ranks import Ranks
-from fastatlas.training.settings import Adam, Settings
+from fastatlas.training.settings import Settings
 from fastatlas.training.shuffling import Rows, Shuffler
 
 _MARKED_ROWS = 256
