@@ -1,4 +1,4 @@
-"""How `fit` calls `train`: for how long, and which of the states along the way it keeps."""
+"""How `fit` trains: for how long, and which of the states along the way it keeps."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from fastatlas.fitting.gate_choice import clarity
 from fastatlas.fitting.result import Checkpoint
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.topology.reading import Betti, Topology
-from fastatlas.training import mean_losses, train
+from fastatlas.training import mean_losses, train_with_pauses
 
 _CHECKPOINTS = 5
 _EPOCHS = 12
@@ -46,12 +46,10 @@ def train_charts(
     history = [Checkpoint(0, *mean_losses(layer, dataset.validation), first.betti)]
     kept, best, frozen = 0, deepcopy(layer.state_dict()), False
 
-    def on_log(log: dict[str, float]) -> None:
+    def keep_or_rewind(step: int) -> None:
         nonlocal kept, best, frozen
-        if not log["step"]:
-            return
         reading = first if frozen else read()
-        history.append(Checkpoint(int(log["step"]), *mean_losses(layer, dataset.validation), reading.betti))
+        history.append(Checkpoint(step, *mean_losses(layer, dataset.validation), reading.betti))
         if clarity(reading, wanted) < clarity(first, wanted):
             layer.load_state_dict(best)
             layer.gate.requires_grad_(False)
@@ -60,18 +58,15 @@ def train_charts(
             kept, best = len(history) - 1, deepcopy(layer.state_dict())
 
     if steps:
-        train(
+        train_with_pauses(
             layer,
             dataset.batches(rng),
             steps=steps,
             batch_size=BATCH_ROWS,
-            buffer_rows=8 * BATCH_ROWS,  # the batches come shuffled
-            sample_rows=0,
-            on_log=on_log,
-            log_every=math.ceil(steps / _CHECKPOINTS),
             seed=int(rng.integers(2**31)),
             progress=progress,
-            distributed=False,
+            pause_every=math.ceil(steps / _CHECKPOINTS),
+            on_pause=keep_or_rewind,
         )
         layer.load_state_dict(best)
         layer.gate.requires_grad_(True)
