@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 import fastatlas
 from fastatlas.cli import folder
 from fastatlas.cli.files import read_rows
-from fastatlas.cli.table import DELIMITERS, TextOptions
+from fastatlas.cli.layout import DELIMITERS
+from fastatlas.cli.table import TextOptions
 from fastatlas.ops.backends import BACKENDS, explain
 
 _DEMO_ROWS = 4000
@@ -44,8 +45,10 @@ def _as_message(prefix: str = "") -> Iterator[None]:
     """Show the library's complaints about its input without a traceback."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, RuntimeError, OSError, MemoryError) as error:
-        raise click.ClickException(f"{prefix}{error or type(error).__name__}") from error
+    except MemoryError as error:  # Python's own has no message
+        raise click.ClickException(f"{prefix}out of memory. {error}".rstrip()) from error
+    except (ValueError, TypeError, LookupError, RuntimeError, OSError) as error:
+        raise click.ClickException(f"{prefix}{str(error) or type(error).__name__}") from error
 
 
 def _device(_: click.Context, __: click.Parameter, name: str | None) -> torch.device | None:
@@ -111,6 +114,7 @@ def main() -> None:
 @click.option(
     "--skip-lines", type=click.IntRange(min=0), default=0, help="Text: lines to pass over at the top."
 )
+@click.option("--no-header", is_flag=True, help="Text: the first row of numbers is data, whatever it holds.")
 @click.option("--encoding", default=TextOptions.encoding, help="Text. Default UTF-8.")
 @_json
 def fit(

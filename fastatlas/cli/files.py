@@ -1,5 +1,6 @@
 """Reading the user's data file."""
 
+import csv
 from pathlib import Path
 from typing import Any
 
@@ -46,9 +47,14 @@ def read_rows(path: Path, tensor: str | None, text: TextOptions) -> tuple[NDArra
     if tensor is not None and suffix != ".safetensors":
         raise ValueError("--tensor applies only to .safetensors files")
     if suffix not in (".npy", ".safetensors"):
-        return read_table(path, text)
+        try:
+            return read_table(path, text)
+        except csv.Error as error:  # such as a quote that opens an endless cell
+            raise ValueError(f"expected delimited text ({error})") from error
     if text != TextOptions():
-        raise ValueError("--columns, --delimiter, --decimal, --skip-lines and --encoding apply only to text")
+        raise ValueError(
+            "--columns, --delimiter, --decimal, --skip-lines, --no-header and --encoding apply only to text"
+        )
     rows = _read_npy(path) if suffix == ".npy" else _read_safetensors(path, tensor)
     if rows.dtype.kind not in "biuf":
         raise ValueError(f"expected an array of real numbers, got dtype {rows.dtype}")

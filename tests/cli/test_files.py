@@ -63,8 +63,29 @@ def test_any_table_comes_back_exactly(tmp_path_factory, table, delimiter, header
     np.testing.assert_array_equal(rows, table)
 
 
-def test_integer_rows_are_not_taken_for_a_header(tmp_path):
-    assert read(tmp_path, "0,1\n5,7\n")[0].tolist() == [[0, 1], [5, 7]]
+@pytest.mark.parametrize(
+    ("first", "rest"),
+    [
+        ("0,1", "5,7\n"),
+        ("1,2,3", "5,7,6\n"),
+        ("0,1", "0.1,0.99\n"),  # a circle, or pandas' header above one
+        ("400,410", PLAIN * 4),
+        ("400.5,410.5", "0.1,0.2\n0.3,0.1\n" * 6),
+        ("450,550,650", "100,200,900\n800,30,70\n" * 6),
+        ("0.2,0.3,0.5,0.9", "0.1,0.8,0.3,0.9\n0.7,0.2,0.6,0.1\n" * 6),
+        ("2,0,1", "0.1,0.8,0.3\n1.7,0.2,1.6\n" * 6),
+    ],
+)
+@pytest.mark.parametrize("title", ["", "Spectra\n", "# by the new lamp\n"])
+def test_a_first_row_that_may_be_a_header_is_asked_about(tmp_path, title, first, rest):
+    text, line = f"{title}{first}\n{rest}", 1 + bool(title)
+    expected = np.loadtxt(text.splitlines()[line - 1 :], delimiter=",").tolist()
+    with pytest.raises(ValueError, match=f"line {line} may be a header.*--skip-lines {line}.*--no-header"):
+        read(tmp_path, text)
+    assert read(tmp_path, text, no_header=True)[0].tolist() == expected
+    assert read(tmp_path, text, skip_lines=line)[0].tolist() == expected[1:]
+    names = ",".join("abcd"[: len(expected[0])])
+    assert read(tmp_path, f"{names}\n{first}\n{rest}")[0].tolist() == expected
 
 
 def test_a_named_counter_is_kept_with_a_note(tmp_path):
@@ -72,14 +93,37 @@ def test_a_named_counter_is_kept_with_a_note(tmp_path):
     assert rows.shape == (3, 2) and "--columns 2-" in notes[-1]
 
 
-def test_lines_that_are_passed_over_or_in_doubt_get_a_note(tmp_path):
+def test_lines_that_are_passed_over_get_a_note(tmp_path):
     assert "2 line(s) among the data" in read(tmp_path, PLAIN + ",\n# pause\n" + PLAIN)[1][-1]
-    assert "--skip-lines 1" in read(tmp_path, "400,410\n" + PLAIN * 4)[1][-1]
     assert read(tmp_path, PLAIN * 4 + "\n")[1] == []
 
 
 def test_a_colour_is_no_comment(tmp_path):
     assert read(tmp_path, "red,1,2\n#ff0000,3,4", columns="2-")[0].tolist() == [[1, 2], [3, 4]]
+
+
+def test_comments_beside_labels_that_start_with_a_hash(tmp_path):
+    text = "# made today\n##ing,1.5,2\n# cat,9,9\nthe,3,4\n#pause\n#,5,6"
+    assert read(tmp_path, text, columns="2-")[0].tolist() == [[1.5, 2], [3, 4], [5, 6]]
+    assert read(tmp_path, "#9,9\n" + PLAIN + "#8,8\n# 7,7")[0].tolist() == ROWS
+
+
+def test_numpys_header_names_the_columns(tmp_path):
+    assert read(tmp_path, "# made today\n# y,x\n" + PLAIN, columns="x,y")[0][:, ::-1].tolist() == ROWS
+
+
+def test_the_whole_file_settles_the_layout(tmp_path):
+    assert read(tmp_path, "0;7\n" * 900 + "1,250;2,5")[0][-1].tolist() == [1.25, 2.5]
+    assert read(tmp_path, "1,250;7\n" * 900 + "1,250;2.5")[0][0].tolist() == [1250, 7]
+    assert read(tmp_path, "a line of the preamble\n" * 300 + PLAIN * 100)[0].tolist() == ROWS * 100
+    assert read(tmp_path, "index,x\n" + "7,1\n" * 900 + "0.5,1")[0].shape == (901, 2)
+    with pytest.raises(ValueError, match=r"line 901: the comma in '1,250'"):
+        read(tmp_path, "0;7\n" * 900 + "1,250;2")
+
+
+def test_an_endless_line_is_refused_before_it_is_split(tmp_path):
+    with pytest.raises(ValueError, match="line 2 is over 16,777,216 characters"):
+        read(tmp_path, "x,y\n" + "0.5," * 5_000_000)
 
 
 def test_other_formats_are_named(tmp_path):
@@ -120,10 +164,17 @@ def test_options_settle_what_the_file_cannot(tmp_path):
         ("1\n" + PLAIN, "line 1, column 2: .* ragged row"),
         ("1 2 3\n4 5 6\n7 8", "line 3: a ragged row"),
         ("1,234;5,678", "line 1: the comma in '1,234' .* --decimal"),
+        ("My data\n1 2 3\n1 5 6\n7 8 9", "no name for 1 column"),
+        ("987;1.234", "line 1: the point in '1.234' .* --decimal"),
+        ("x,y\n#DIV/0!,#DIV/0!\n" + PLAIN, "line 2, column 1 .* text '#DIV/0!'"),
+        (",x,y,z\na,1,,\nb,1,2,3\nc,4,5,6", "line 2, column 3 .* missing"),
+        (",1.5,2.5\n3,4,5\n3,6,7\n8,9,1", "line 1"),
+        ('1,"' + "2" * 200_000, "expected delimited text"),
         ("0,5;1,5\n2,5;1.5", "line 2, column 2"),
         ("x,y\n", "found none"),
         ("\n", "no rows"),
     ],
+    ids=lambda value: value[:40],
 )
 def test_faults_are_placed(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):

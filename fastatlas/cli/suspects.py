@@ -1,0 +1,44 @@
+"""Numbers in a table that may be no data: a header in its first row, or row labels in its first column."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+_FEW_ROWS = 10  # in which any pattern may well be chance
+
+
+def counts(numbers: list[str]) -> bool:
+    """Whether these are 0, 1, 2, ..., as pandas names columns, or 1, 2, 3, ..."""
+    return any(len(numbers) > s + 1 and numbers == [str(s + i) for i in range(len(numbers))] for s in (0, 1))
+
+
+def fits_in(table: NDArray[np.float64]) -> bool:
+    """Whether another row lies within 1 of the first, in every column."""
+    return bool((abs(table[1:] - table[0]) <= 1).all(1).any())
+
+
+def stands_apart(table: NDArray[np.float64]) -> bool:
+    """Whether the first row has a trait of a header, such as wavelengths, that no other row has."""
+    first, rest = table[0], table[1:]
+    if len(rest) < _FEW_ROWS or len(set(first)) < max(len(first), 2) or list(first) == [1, 0]:
+        return False  # names differ from one another, and (1, 0) is where a circle starts
+    steps = np.diff(table)
+    in_order = (steps > 0).all(1) | (steps < 0).all(1)
+    evenly_spaced = np.ptp(steps, axis=1) <= 0.02 * abs(steps[:, 0])
+    integers = (table % 1 == 0).all(1)
+    far_off = np.mean(abs(first - rest.mean(0)) > np.ptp(rest, axis=0)) >= 0.5
+    only_first = any(trait[0] and not trait[1:].any() for trait in (in_order, evenly_spaced, integers))
+    return only_first or bool(in_order[0] and far_off)
+
+
+def starts_with_labels(table: NDArray[np.float64]) -> bool:
+    """Whether the first column holds integers that count up, all differ, or drown fractions beside them."""
+    labels, rest = table[:, 0], table[:, 1:]
+    if len(table) <= _FEW_ROWS or not rest.size or (labels % 1).any():
+        return False
+    integers = [column for column in rest.T[:3] if not (column % 1).any()]
+    is_grid = any(np.mean(np.diff(column) == 0) > 0.75 for column in integers)
+    count_up = np.mean(np.diff(labels) == 1) > 0.75 and not is_grid
+    others_differ = sum(len(np.unique(column)) == len(table) for column in integers) == len(rest.T[:3])
+    differ = len(np.unique(labels)) == len(table) and not others_differ
+    drown = (rest % 1).any() and labels.var() > 100 * rest.var(0).sum()
+    return bool(count_up or differ or drown)
