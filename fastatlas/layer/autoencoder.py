@@ -1,7 +1,7 @@
 """The atlas autoencoder."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
@@ -18,11 +18,15 @@ from fastatlas.layer.dictionary import Dictionary, check_sizes
 from fastatlas.layer.gates import BUILT_IN, Route
 from fastatlas.layer.loss import AtlasOutput, Recording
 from fastatlas.layer.tracker import OverlapTracker, check_momentum
+from fastatlas.layer.untouched import result_dtype
+from fastatlas.layer.usage import Usage
 from fastatlas.ops._gate import Weighed
 from fastatlas.ops._inference import try_in_one_call
 from fastatlas.ops._mix import mix
 from fastatlas.ops.backends import BACKENDS
 from fastatlas_kernels.interface import Frame, Weights
+
+_WEIGHT_IN_USE = 0.1  # a row uses a chart that it gives more than this
 
 
 class AtlasAutoencoder(Charts):
@@ -80,6 +84,9 @@ class AtlasAutoencoder(Charts):
         self.dictionary = (
             Dictionary(dim, n_features, feature_k, device, dtype) if n_features and feature_k else None
         )
+        self._start_counting_usage(was_loaded=False)
+        if self.overlap is not None:
+            self.overlap._attach_to(self)
 
     @property
     def n_features(self) -> int | None:
@@ -97,8 +104,53 @@ class AtlasAutoencoder(Charts):
                 reset()
         if self.dictionary is not None:
             self.dictionary.reset_parameters()
+        self._forget_training()
+
+    def _is_untouched(self) -> bool:
+        """Whether all that `initialize` would replace is as it was drawn at random. Waits for the device."""
+        gate = self.gate if isinstance(self.gate, tuple(BUILT_IN.values())) else None
+        parts: list[Any] = [part for part in (self, gate, self.dictionary) if part is not None]
+        return all(part._is_still_random() for part in parts) and not self.initialized
+
+    def _start_counting_usage(self, was_loaded: bool) -> None:
+        self._chart_usage = Usage(self.n_charts, _WEIGHT_IN_USE, was_loaded)
+        self._feature_usage = Usage(self.n_features or 0, 0.0, was_loaded)
+        self._move_usage()
+
+    def _move_usage(self) -> None:
+        for usage in (self._chart_usage, self._feature_usage):
+            usage.move(self.scale.device)
+
+    def _reset_usage(self, was_loaded: bool) -> None:
+        for usage in (self._chart_usage, self._feature_usage):
+            usage.reset(was_loaded)
+
+    def _usage_state(self) -> dict[str, Tensor]:
+        """The counts that `revive` judges by. To resume a run exactly, copy into them after loading."""
+        state = {"charts": self._chart_usage.counts}
+        if self.dictionary is not None:
+            state["features"] = self._feature_usage.counts
+        return state
+
+    def _forget_training(self) -> None:
+        self._reset_usage(was_loaded=False)
         if self.overlap is not None:
             self.overlap.reset()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        is_cast = result_dtype(fn, self.enc_weight) != self.enc_weight.dtype
+        if is_cast and self.overlap is not None:
+            with self.overlap._while_layer_is_cast():
+                super()._apply(fn, recurse)
+        else:
+            super()._apply(fn, recurse)
+        self._move_usage()
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        if f"{prefix}enc_weight" in state_dict:
+            self._reset_usage(was_loaded=True)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that is made inside a `record_losses` block does not record."""
@@ -108,6 +160,10 @@ class AtlasAutoencoder(Charts):
         if "dictionary" not in state["_modules"]:  # which 0.1.0 did not have
             state = {"dictionary": None, **state}
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_chart_usage" not in state:  # which releases before 0.2.0 did not count
+            self._start_counting_usage(was_loaded=True)
+        if self.overlap is not None:
+            self.overlap._attach_to(self)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """As for any module. A distributed checkpoint of it holds the W of all ranks' rows."""
@@ -131,41 +187,76 @@ class AtlasAutoencoder(Charts):
         shown = [name for name in (*formats.FIELDS[formats.LATEST], "backend") if name in vars(self)]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
 
-    def _weigh(self, x: Tensor, mask: Tensor | None, with_entropy: bool = False) -> Weighed:
+    def _weigh(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        top_k: int | None,
+        with_entropy: bool = False,
+        tracker: OverlapTracker | None = None,
+    ) -> Weighed:
         # So that `x += layer(x)` works, backward reads a copy of x, which the gate's kernels write.
-        keep_x = torch.is_grad_enabled() and any(
-            t.requires_grad for t in (x, self.enc_weight, *self.gate.parameters())
+        keep_x = torch.is_grad_enabled() and (
+            x.requires_grad
+            or self.enc_weight.requires_grad
+            or any(weight.requires_grad for weight in self.gate.parameters())
         )
-        rows, form = (x, mask, self.centre, self.scale), (self.n_charts, self.top_k, self.backend)
-        return gates.weigh(self.gate, *rows, *form, with_entropy, keep_x)
+        return gates.weigh(
+            self.gate,
+            x,
+            mask,
+            self.centre,
+            self.scale,
+            self.n_charts,
+            top_k,
+            self.backend,
+            with_entropy,
+            keep_x,
+            tracker,
+        )
 
     def _mix(
-        self, x: Tensor, mask: Tensor | None, in_detail: bool = False, tracker: OverlapTracker | None = None
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        in_detail: bool = False,
+        tracker: OverlapTracker | None = None,
+        usage: Usage | None = None,
     ) -> tuple[Tensor, AtlasOutput | None]:
-        """The charts' mix, and its details if they are asked for."""
+        """The charts' mix, and its details if they are asked for. `tracker` and `usage` count the rows."""
         weights = Weights(self.enc_weight, self.enc_bias, self.dec_weight, self.dec_bias)
         frame = Frame(mask, self.shift, self.scale, self.row_origin, self.code_origin, autocast_dtype(x))
         activation, backend = self.decoder_activation, self.backend
-        if not in_detail and tracker is None:
+        if not in_detail and tracker is None and usage is None:
             terms = gates.fused_terms(self.gate, mask, self.centre, frame.scale)
             if terms is not None:
                 mixed = try_in_one_call(x, terms, self.top_k, weights, activation, frame, backend)
                 if mixed is not None:
                     return mixed, None
-        alpha, charts, entropy, kept_x = self._weigh(x, mask, with_entropy=in_detail)
+        alpha, charts, entropy, kept_x = self._weigh(x, mask, self.top_k, in_detail, tracker)
         mixed, error = mix(x, alpha, charts, weights, activation, backend, in_detail, frame, kept_x)
-        if tracker is not None:
-            tracker.update(alpha, mask, charts=charts)
+        if usage is not None:
+            usage.add(alpha, charts, mask)
         if error is None or entropy is None:
             return mixed, None
         return mixed, AtlasOutput(mixed, alpha, error, entropy, mask, charts)
 
+    @torch.no_grad()
+    def _overlap_weights(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The `alpha` and `charts` to feed a tracker. They are `route`'s, but a small `top_k` is raised."""
+        top_k = gates.n_tracked_charts(self.n_charts, self.top_k)
+        alpha, charts, _ = self._route(x, mask, top_k)
+        return alpha, charts
+
     def route(self, x: Tensor, mask: Tensor | None = None) -> Route:
         """The gate alone, on x [..., D] of any float dtype. It feeds no tracker."""
+        return self._route(x, mask, self.top_k)
+
+    def _route(self, x: Tensor, mask: Tensor | None, top_k: int | None) -> Route:
         self._check_input("x", x, self.dim, any_dtype=True)
         _checks.row_mask(mask, "x", x)
         x = x.to(self.centre.dtype) if x.dtype == torch.float64 else x
-        alpha, charts, *_ = self._weigh(x, None if mask is None else mask.bool())
+        alpha, charts, *_ = self._weigh(x, None if mask is None else mask.bool(), top_k)
         return Route(alpha, charts, alpha.argmax(-1) if charts is None else charts[..., 0])
 
     @overload
@@ -197,11 +288,15 @@ class AtlasAutoencoder(Charts):
         if self.training and self.decoder_activation == "relu" and torch.is_grad_enabled():
             self._check_reachable(x, mask)
         in_detail = return_details or recording is not None
-        # Neither a transformed function nor an exported program can change the tracker.
-        tracker = self.overlap if self.training and not (transforming() or exporting()) else None
-        x_hat, details = self._mix(x, mask, in_detail, tracker)
+        # Neither a transformed function nor an exported program can change the layer's state.
+        tracking = self.training and not (transforming() or exporting())
+        learning = tracking and torch.is_grad_enabled()
+        tracker = self.overlap if tracking else None
+        x_hat, details = self._mix(x, mask, in_detail, tracker, self._chart_usage if learning else None)
         if features and self.dictionary is not None:
-            x_hat = self.dictionary(x, x_hat, mask, self.scale, self.backend)[0]
+            x_hat, values, indices = self.dictionary(x, x_hat, mask, self.scale, self.backend)
+            if learning:
+                self._feature_usage.add(values, indices, mask)
         if details is None:
             return x_hat
         output = AtlasOutput(x_hat, *details[1:])
@@ -251,8 +346,7 @@ class AtlasAutoencoder(Charts):
         self._may_be_blank = False
         if self.dictionary is not None:
             self.dictionary.reset_parameters(torch.Generator().manual_seed(seed))
-        if self.overlap is not None:
-            self.overlap.reset()
+        self._forget_training()
 
     @torch.no_grad()
     def revive(self, sample: Tensor, *, optimizer: torch.optim.Optimizer | None = None, seed: int = 0) -> int:
@@ -261,7 +355,13 @@ class AtlasAutoencoder(Charts):
         Returns how many moved. They lose their overlaps in the tracker and their momentum in `optimizer`,
         and take the others' mean step size. Under a custom gate the charts stay where they are.
         """
-        return revival.revive(self, self._as_sample(sample), optimizer, seed)
+        if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(
+                f"optimizer must be a torch.optim.Optimizer or None, got {type(optimizer).__name__}"
+            )
+        sample = self._as_sample(sample)
+        revival.check_sample_size(self, sample)
+        return revival.revive_on_sample(self, sample, optimizer, seed, None)
 
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None

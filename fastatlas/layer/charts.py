@@ -9,10 +9,11 @@ from fastatlas._modes import is_sharded
 from fastatlas._precision import at_least_float32, autocast_dtype
 from fastatlas.layer.frame import Framed
 from fastatlas.layer.gates import reset_affine
+from fastatlas.layer.untouched import RandomlyInitialized
 from fastatlas.ops import _frame
 
 
-class Charts(Framed):
+class Charts(Framed, RandomlyInitialized):
     def __init__(
         self,
         dim: int,
@@ -44,6 +45,7 @@ class Charts(Framed):
         reset_affine(self.enc_weight, self.enc_bias)
         reset_affine(self.dec_weight, self.dec_bias)
         self._reset_frame()
+        self._mark_as_random()
 
     def _check_whole(self, name: str, tensor: Tensor) -> None:
         if is_sharded(tensor):

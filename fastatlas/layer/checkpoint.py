@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fastatlas._folders import checksum, staged, write_tensors
 from fastatlas._modes import is_sharded
-from fastatlas.layer import formats
+from fastatlas.layer import formats, untouched
 from fastatlas.layer.gates import DistanceGate
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -19,6 +19,7 @@ CONFIG, TENSORS = "config.json", "model.safetensors"
 # Two files can't be replaced in one step. The new config waits under this name while the tensors are, so
 # whenever a save is killed, one of the two configs belongs with them.
 _NEXT_CONFIG = "config.json.next"
+_RANDOM_CHECKSUMS = "random_weights_checksums"  # by which `train` knows a layer that was saved untrained
 
 
 def save(
@@ -86,9 +87,10 @@ def _write(folder: Path, arguments: Mapping[str, Any], state: Mapping[str, Tenso
     """Write both files aside, then rename them into place. The folder's other files stay."""
     _check_whole(state)
     check_replaceable(folder)
-    # The copies also part tied tensors, which safetensors refuses.
+    # The copies also separate tied tensors, which safetensors refuses.
     tensors = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in state.items()}
     metadata = {"format": "pt", "arguments": json.dumps(arguments), "sha256": checksum(tensors)}
+    metadata[_RANDOM_CHECKSUMS] = json.dumps(untouched.checksums_in(state))
     with staged(folder, lambda stage: move_in(stage, folder)) as stage:
         (stage / CONFIG).write_text(json.dumps(_config(arguments), indent=2) + "\n", encoding="utf-8")
         write_tensors(stage / TENSORS, tensors, metadata)
@@ -166,7 +168,7 @@ def _read_state(path: Path, arguments: Mapping[str, Any], skeleton: nn.Module) -
     saved_with = metadata.get("arguments")
     if saved_with is not None and saved_with != json.dumps(arguments):
         raise ValueError(f"{path} was saved with {saved_with}, but {CONFIG} says {json.dumps(arguments)}")
-    return state
+    return untouched.with_checksums(state, json.loads(metadata.get(_RANDOM_CHECKSUMS, "{}")))
 
 
 def _check_state(source: str, state: Mapping[str, Tensor], skeleton: nn.Module) -> None:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from fastatlas import _checks, ops
 from fastatlas._precision import at_least_float32
+from fastatlas.layer.untouched import RandomlyInitialized
 
 # A new feature's encoder, as a multiple of its unit decoder. At 1, a row's k features would overshoot it.
 ENCODER_GAIN = 0.5
@@ -20,7 +21,7 @@ def check_sizes(n_features: int | None, feature_k: int | None) -> None:
         _checks.top_k(feature_k, n_features, "feature_k", "n_features")
 
 
-class Dictionary(nn.Module):
+class Dictionary(RandomlyInitialized):
     """F features, each a row of `enc_weight` and of `dec_weight` [F, D]. They work in the frame's units."""
 
     def __init__(
@@ -49,6 +50,7 @@ class Dictionary(nn.Module):
         self.normalize()
         self.enc_weight.copy_(decoder).mul_(ENCODER_GAIN)
         self.enc_bias.zero_()
+        self._mark_as_random()
 
     def normalize(self) -> None:
         decoder = self.dec_weight
@@ -61,8 +63,9 @@ class Dictionary(nn.Module):
         self, x: Tensor, mixed: Tensor, mask: Tensor | None, scale: Tensor, backend: str
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`mixed` plus the features of x - mixed, and their values and indices. A masked row has none."""
-        scale, base = scale.clone(), at_least_float32(mixed)  # DDP may overwrite a buffer before backward
-        excess = base - x  # with the sign in the factor, backward has no pass that only negates
+        scale = scale.clone()  # DDP may overwrite a buffer before backward
+        base = at_least_float32(mixed)
+        excess = base - x  # negated below, together with the scaling, which spares backward a pass
         if mask is not None:
             excess = torch.where(mask[..., None], excess, 0)
         rows, values, indices = ops.top_features(
@@ -75,8 +78,6 @@ class Dictionary(nn.Module):
         )
         x_hat = torch.addcmul(base, rows, scale).to(mixed.dtype)
         if mask is not None:
-            x_hat, values = (
-                torch.where(mask[..., None], x_hat, mixed),
-                torch.where(mask[..., None], values, 0),
-            )
+            x_hat = torch.where(mask[..., None], x_hat, mixed)
+            values = torch.where(mask[..., None], values, 0)
         return x_hat, values, indices

@@ -9,8 +9,14 @@ from torch import Tensor, nn
 from fastatlas import _checks, reference
 from fastatlas._precision import at_least_float32, exact_linear, without_autocast
 from fastatlas.layer.state import FullPrecisionBuffers
+from fastatlas.layer.tracker import OverlapTracker
+from fastatlas.layer.untouched import RandomlyInitialized
 from fastatlas.ops import _frame, _gate
 from fastatlas_kernels.interface import Gate
+
+# W must show every place where charts meet, and a row there lies in several at once. With 3 charts a row, a
+# torus can read wrong. A row costs the tracker the square of this number.
+_LEAST_TRACKED_CHARTS = 4
 
 
 class Route(NamedTuple):
@@ -21,15 +27,18 @@ class Route(NamedTuple):
     main: Tensor  # [...]: the chart with the largest weight
 
 
-class _AffineGate(FullPrecisionBuffers):
+class _AffineGate(FullPrecisionBuffers, RandomlyInitialized):
     """A built-in gate. Its logits are affine in the row, so the fused kernels can compute them."""
 
     def _terms(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """A `Gate`'s weight, bias and temperature."""
         raise NotImplementedError
 
-    def sprouts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
-        """By name, the values of charts that take the rows near `centres` [n, D] from `parents` [n]."""
+    def parameters_for_revived_charts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
+        """The gate's new values, by name, for n charts that move to `centres` [n, D].
+
+        `parents` [n] are the charts that hold the rows there now.
+        """
         raise NotImplementedError
 
     def affine(self) -> tuple[Tensor, Tensor]:
@@ -65,14 +74,17 @@ class DistanceGate(_AffineGate):
         nn.init.uniform_(self.centres, -bound, bound)
         self.temperature.fill_(1)
         self.offsets = None
+        self._mark_as_random()
 
     def place(self, centres: Tensor, temperature: float, offsets: Tensor | None = None) -> None:
         self.centres.copy_(centres)
         self.temperature.fill_(temperature)
         self.offsets = None if offsets is None else offsets.to(self.temperature, copy=True)
 
-    def sprouts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
-        return {"centres": centres} | ({} if self.offsets is None else {"offsets": self.offsets[parents]})
+    def parameters_for_revived_charts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
+        if self.offsets is None:
+            return {"centres": centres}
+        return {"centres": centres, "offsets": self.offsets[parents]}
 
     def expect_offsets(self, present: bool) -> None:
         """Make room for the offsets of a state that is about to be loaded, or drop the gate's own."""
@@ -103,13 +115,14 @@ class LinearGate(_AffineGate):
 
     def reset_parameters(self) -> None:
         reset_affine(self.weight, self.bias)
+        self._mark_as_random()
 
     def place(self, centres: Tensor, temperature: float, offsets: Tensor | None = None) -> None:
         weight, bias = _gate.as_affine(Gate(centres, offsets, centres.new_tensor(temperature)))
         self.weight.copy_(weight)
         self.bias.copy_(bias)
 
-    def sprouts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
+    def parameters_for_revived_charts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
         """As for the equal distance gate whose centres have an rms radius of 1, like the rows."""
         weight, bias = self.affine()
         norms = weight.square().sum(1)
@@ -123,6 +136,11 @@ class LinearGate(_AffineGate):
 
 
 BUILT_IN = {"distance": DistanceGate, "linear": LinearGate}
+
+
+def n_tracked_charts(n_charts: int, top_k: int | None) -> int | None:
+    """How many of each row's charts W is made from, in a layer that mixes `top_k`. None is all of them."""
+    return None if top_k is None else min(max(top_k, _LEAST_TRACKED_CHARTS), n_charts)
 
 
 def reset_affine(weight: Tensor, bias: Tensor) -> None:
@@ -178,16 +196,42 @@ def weigh(
     backend: str,
     with_entropy: bool = False,
     keep_x: bool = False,
+    tracker: OverlapTracker | None = None,
 ) -> _gate.Weighed:
-    """What `gate` makes of the rows (x - centre) / scale."""
-    if (terms := fused_terms(gate, mask, centre, scale)) is not None:
-        return _gate.weigh(x, terms, top_k, backend, with_entropy, keep_x)
-    rows, charts = _frame.enter(x, centre, scale, mask).to(centre.dtype), None
-    with without_autocast(x.device):
+    """The weights that `gate` gives the charts for the rows (x - centre) / scale.
+
+    The rows are added to `tracker`, with the weights of `n_tracked_charts` charts each.
+    """
+    n_tracked = top_k if tracker is None else n_tracked_charts(n_charts, top_k)
+    terms = fused_terms(gate, mask, centre, scale)
+    if terms is not None:
+        weighed = tracked = _gate.weigh(x, terms, top_k, backend, with_entropy, keep_x)
+        if n_tracked != top_k:
+            with torch.no_grad():
+                tracked = _gate.weigh(x, terms, n_tracked, backend)
+    else:
+        # A module is called only once: it may draw random numbers, or keep statistics.
+        rows = _frame.enter(x, centre, scale, mask).to(centre.dtype)
+        logits, charts = _call_module(gate, rows, n_charts, n_tracked, backend)
+        tracked = None
+        if n_tracked != top_k:
+            tracked = _gate.weigh_logits(logits.detach(), charts, mask, n_tracked, False)
+            if charts is not None:
+                logits, charts = logits[..., :top_k], charts[..., :top_k]
+        weighed = _gate.weigh_logits(logits, charts, mask, top_k, with_entropy)
+        tracked = tracked or weighed
+    if tracker is not None:
+        tracker.update(tracked.alpha, mask, charts=tracked.charts)
+    return weighed
+
+
+def _call_module(
+    gate: nn.Module, rows: Tensor, n_charts: int, top_k: int | None, backend: str
+) -> tuple[Tensor, Tensor | None]:
+    """All logits [..., m] and None; or the `top_k` largest and their charts, both [..., k]."""
+    with without_autocast(rows.device):
         if not isinstance(gate, _AffineGate):
-            logits = _custom_logits(gate, rows, n_charts)
-        elif top_k is None or backend == "reference":
-            logits = gate(rows)
-        else:
-            logits, charts = gate(rows, top_k)
-    return _gate.weigh_logits(logits, charts, mask, top_k, with_entropy)
+            return _custom_logits(gate, rows, n_charts), None
+        if top_k is None or backend == "reference":
+            return gate(rows), None
+        return gate(rows, top_k)  # type: ignore[no-any-return]

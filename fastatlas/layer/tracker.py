@@ -1,7 +1,10 @@
 """The running overlap matrix W."""
 
+import contextlib
+import math
 import numbers
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -9,13 +12,18 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastatlas import _checks
+from fastatlas._modes import traced
 from fastatlas.layer.ranks import mean_over
+from fastatlas.layer.staleness import Snapshot
 from fastatlas.layer.state import refuse_rounded
 from fastatlas.ops import backends
-from fastatlas.ops._track import TRACK, TrackCall
+from fastatlas.ops._track import LOCK, TRACK, TrackCall
 
-# accelerate's loaders put each entry of a state dict in the buffer of its name. An empty one takes delivery.
+# The tracker's key in a state dict. It is also a placeholder buffer, which accelerate's loaders fill.
 _STATE = "_extra_state"
+# `momentum` is the share of W that this many rows replace. More would remember more rows for each chart;
+# fewer would follow a changing gate sooner.
+_MOMENTUM_ROWS, _MOMENTUM_ROWS_PER_CHART = 256, 4
 
 
 def check_momentum(name: str, momentum: float | None) -> None:
@@ -24,13 +32,25 @@ def check_momentum(name: str, momentum: float | None) -> None:
 
 
 class OverlapTracker(nn.Module):
-    """Keeps the mean of min(alpha_i, alpha_j) over the rows that it has seen, as a float64 total and count.
+    """Keeps the overlap matrix W: the mean of min(alpha_i, alpha_j) over the rows that it is given.
 
     Args:
-        n_charts: m.
-        momentum: each update first scales the total and the count by `1 - momentum`. None forgets nothing.
+        n_charts: m, the number of charts.
+        momentum: the share of W that is replaced by every 256 rows, or every 4 * m rows if that is more.
+            How the rows are split into batches does not matter. None forgets nothing.
         backend: as in `ops.overlap`.
+        device: where W starts. It moves to the device of the weights that it is given.
+
+    Example:
+        >>> tracker = OverlapTracker(n_charts=2)
+        >>> tracker.update(torch.tensor([[0.75, 0.25]]))
+        >>> tracker.compute().tolist()
+        [[0.75, 0.25], [0.25, 0.25]]
     """
+
+    _layer: "weakref.ref[Any] | None" = None  # the layer whose W this is, if there is one
+    _snapshot: Snapshot | None = None  # from when W was copied or loaded, until it is next given rows
+    _was_discarded = False  # whether W was emptied for being out of date
 
     def __init__(
         self,
@@ -52,52 +72,16 @@ class OverlapTracker(nn.Module):
         self._count = self._sums.new_zeros(())
         self._buffers[_STATE] = None
 
-    @property
-    def _extra_state(self) -> Tensor:
-        return self._packed()
-
-    def _take_delivery(self) -> None:
-        if (state := self._buffers.get(_STATE)) is not None:
-            if state.element_size() < 4:
-                refuse_rounded("the tracker's state", state.dtype)
-            self.set_extra_state(state)
-
-    @property
-    def total(self) -> Tensor:
-        """The sums [m, m] themselves. Routed updates defer their momentum, which reading this applies."""
-        self._take_delivery()
-        with torch.inference_mode(self._sums.is_inference()):
-            self._sums.div_(self._gains[:, None])
-            self._gains.fill_(1)
-        return self._sums
-
-    @total.setter
-    def total(self, value: Tensor) -> None:
-        self._take_delivery()
-        self._sums, self._gains = value, value.new_ones(self.n_charts)
-
-    @property
-    def count(self) -> Tensor:
-        self._take_delivery()
-        return self._count
-
-    @count.setter
-    def count(self, value: Tensor) -> None:
-        self._take_delivery()
-        self._count = value
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        released = {name: state.pop(name) for name in ("total", "count") if name in state}  # in 0.1.0
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._buffers.setdefault(_STATE, None)
-        for name, value in released.items():
-            setattr(self, name, value)
-
     def update(self, alpha: Tensor, mask: Tensor | None = None, *, charts: Tensor | None = None) -> None:
-        """Add a batch: alpha [..., m], or alpha [..., k] on the distinct `charts` [..., k] of each row.
+        """Add a batch of rows.
 
-        The tracker moves to alpha's device. A call that activation checkpointing repeats adds nothing,
-        and neither does a row with NaN or infinity, as from a step that a loss scaler will skip.
+        A call that activation checkpointing repeats adds nothing. Nor does a row with NaN or infinity, as
+        from a step that a loss scaler will skip.
+
+        Args:
+            alpha: the charts' weights, [..., m]; or [..., k] together with `charts`.
+            mask: [...], true for the rows that count.
+            charts: [..., k], the charts that `alpha` weighs, distinct within each row.
         """
         _checks.weighted_rows(alpha, mask)
         if charts is None:
@@ -106,70 +90,202 @@ class OverlapTracker(nn.Module):
             _checks.chart_indices(charts, alpha)
         if alpha.is_meta:
             return
-        self._take_delivery()
+        self._load_placeholder()
         if alpha.device != self._sums.device:  # FSDP moves a model's parameters and buffers, and nothing else
             self._move(alpha.device)
-        keep = 1.0 - (self.momentum or 0.0)
-        TRACK(
-            TrackCall(self._sums, self._count, alpha.detach(), mask, charts, keep, self.backend, self._gains)
+        if not torch.compiler.is_compiling() and self._snapshot is not None:
+            self._clear_if_stale()
+        call = TrackCall(
+            total=self._sums,
+            count=self._count,
+            gains=self._gains,
+            alpha=alpha.detach(),
+            mask=mask,
+            charts=charts,
+            rate=self._forgetting_rate(),
+            backend=self.backend,
         )
+        TRACK(call)
+
+    def _forgetting_rate(self) -> float:
+        """The rate r at which n new rows leave exp(-r * n) of W to the older ones."""
+        if self.momentum == 1:
+            return math.inf
+        n_rows = max(_MOMENTUM_ROWS, _MOMENTUM_ROWS_PER_CHART * self.n_charts)
+        return -math.log(1 - self.momentum) / n_rows if self.momentum else 0.0
 
     def compute(self, sync: bool = False, group: "dist.ProcessGroup | None" = None) -> Tensor:
         """W [m, m] in float64, zeros when empty. With `sync`, over the rows of every rank in `group`."""
+        if self._is_stale():
+            raise RuntimeError(
+                "W is out of date: it was copied or loaded with the layer, whose weights have changed since "
+                "without any rows being tracked, as in a moving average of a model. Call "
+                "layer.overlap.reset(), then run the layer on your rows in training mode."
+            )
         state = self._packed()
         if sync and dist.is_available() and dist.is_initialized():
             dist.all_reduce(state, group=group)
-        return state[:-1].view_as(self._sums).div_(torch.where(state[-1] == 0, 1, state[-1]))
+        total, count = state[:-1].view_as(self._sums), state[-1]
+        return total.div_(torch.where(count == 0, 1, count))
 
     def sync(self, group: "dist.ProcessGroup | None" = None) -> None:
         """Give every rank in `group` the mean of their totals and counts, and so the W of all their rows."""
         if dist.is_available() and dist.is_initialized():
-            self.set_extra_state(mean_over([group], self._packed()))
+            self._clear_if_stale()
+            self._unpack(mean_over([group], self._packed()))
 
     def reset(self) -> None:
-        self._buffers[_STATE] = None
-        self._sums.zero_()
-        self._gains.fill_(1)
-        self.count.zero_()
+        """Forget every row."""
+        with LOCK:
+            self._buffers[_STATE] = None
+            self._snapshot, self._was_discarded = None, False
+            self._sums.zero_()
+            self._gains.fill_(1)
+            self._count.zero_()
 
     def forget(self, charts: Tensor) -> None:
         """Clear the overlaps of `charts` [n], as when they have moved."""
-        with torch.inference_mode(self._sums.is_inference()):
-            charts = charts.to(self.total.device)
-            self.total.index_fill_(0, charts, 0).index_fill_(1, charts, 0)
+        with LOCK, torch.inference_mode(self._sums.is_inference()):
+            total = self.total
+            charts = charts.to(total.device)
+            total.index_fill_(0, charts, 0).index_fill_(1, charts, 0)
 
     def extra_repr(self) -> str:
         return f"n_charts={self.n_charts}, momentum={self.momentum}"
 
+    @property
+    def total(self) -> Tensor:
+        """The sum [m, m] over the rows that are remembered. This is the tracker's own tensor."""
+        self._load_placeholder()
+        with LOCK, torch.inference_mode(self._sums.is_inference()):
+            self._sums.div_(self._gains[:, None])
+            self._gains.fill_(1)
+        return self._sums
+
+    @property
+    def count(self) -> Tensor:
+        """How many rows are remembered."""
+        self._load_placeholder()
+        return self._count
+
+    # Noticing that the layer has changed under a copied or loaded W.
+
+    def _attach_to(self, layer: nn.Module) -> None:
+        self._layer = weakref.ref(layer)
+
+    def _current_snapshot(self) -> Snapshot | None:
+        layer = None if self._layer is None else self._layer()
+        if layer is None or self._sums.is_meta:
+            return None
+        return Snapshot.of(layer, self._sums.diagonal() / self._gains)
+
+    def _is_stale(self) -> bool:
+        """Whether W describes weights that the layer no longer has. This waits for the device."""
+        if self._was_discarded and not self._count.is_meta and self._count == 0:
+            return True
+        return self._snapshot is not None and bool(self._snapshot.is_outdated_by(self._current_snapshot()))
+
+    def _discard(self) -> None:
+        with torch.inference_mode(self._sums.is_inference()):
+            self.reset()
+        self._was_discarded = True
+
+    @contextlib.contextmanager
+    def _while_layer_is_cast(self) -> Iterator[None]:
+        """A cast changes the weights' checksum. So compare it before the cast, and take it anew afterwards."""
+        was_stale = self._is_stale()
+        yield
+        if was_stale:
+            self._discard()
+        elif self._snapshot is not None:
+            self._snapshot = self._current_snapshot()
+
+    def _clear_if_stale(self) -> None:
+        """Keep an outdated W from mixing with new rows. This does not wait for the device."""
+        with LOCK, torch.inference_mode(self._sums.is_inference()):
+            if self._snapshot is not None:
+                stale = self._snapshot.is_outdated_by(self._current_snapshot())
+                self._sums.mul_(~stale)
+                self._count.mul_(~stale)
+                self._snapshot = None
+
+    # Saving, loading and moving.
+
+    def __getstate__(self) -> dict[str, Any]:
+        with LOCK:
+            state = super().__getstate__()  # type: ignore[no-untyped-call]
+            state.pop("_layer", None)
+            if not self._is_stale():
+                state["_snapshot"] = self._current_snapshot()
+            # Copies, since another thread may add rows while they are being written.
+            return {**state, **{name: state[name].clone() for name in ("_sums", "_gains", "_count")}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "total" in state:  # as in 0.1.0
+            state["_sums"], state["_count"] = state.pop("total"), state.pop("count")
+            state["_gains"] = state["_sums"].new_ones(state["n_charts"])
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._buffers.setdefault(_STATE, None)
+
+    @property
+    def _extra_state(self) -> Tensor:
+        return self._packed()
+
+    def _load_placeholder(self) -> None:
+        if (state := self._buffers.get(_STATE)) is not None:
+            if state.element_size() < 4:
+                refuse_rounded("the tracker's state", state.dtype)
+            self.set_extra_state(state)
+
     def _packed(self) -> Tensor:
         """The total, row by row, and then the count: [m * m + 1]."""
-        self._take_delivery()
+        self._load_placeholder()
         state = self._sums.new_empty(self.n_charts**2 + 1)
         if not state.is_meta:  # where loading starts, and arithmetic spends seconds importing the compiler
-            torch.div(self._sums, self._gains[:, None], out=state[:-1].view_as(self._sums))
-            state[-1] = self.count
+            with LOCK:
+                torch.div(self._sums, self._gains[:, None], out=state[:-1].view_as(self._sums))
+                state[-1] = self._count
         return state
 
-    def get_extra_state(self) -> Tensor:
-        state = self._packed()
-        if not state.is_meta:
-            self.set_extra_state(state)  # from here on, this tracker rounds as one that loads the state will
-        return state
-
-    def set_extra_state(self, state: Tensor) -> None:
+    def _unpack(self, state: Tensor) -> None:
         _checks.shape("the tracker's state", state, (self.n_charts**2 + 1,), "[m * m + 1]")
         self._buffers[_STATE] = None
         if self._sums.is_meta:
             self._move(state.device)
-        with torch.inference_mode(self._sums.is_inference()):
+        with LOCK, torch.inference_mode(self._sums.is_inference()):
             self._sums.copy_(state[:-1].view_as(self._sums))
             self._gains.fill_(1)
-            self.count.copy_(state[-1])
+            self._count.copy_(state[-1])
+
+    def get_extra_state(self) -> Tensor:
+        """The packed W. One that is out of date is saved as empty, and marked by a negative count."""
+        if self._is_stale():
+            state = self._packed().zero_()
+            state[-1] = -1
+            return state
+        with LOCK:
+            state = self._packed()
+            if not state.is_meta:
+                self._unpack(state)  # from here on, this tracker rounds as one that loads the state will
+        return state
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._unpack(state)
+        self._was_discarded = False
+        self._snapshot = self._current_snapshot()  # the layer's weights are loaded before its tracker
+        if not traced([self._count]) and not self._count.is_meta and self._count < 0:
+            self._discard()
 
     def _move(self, device: torch.device) -> None:
+        def moved(tensor: Tensor, initial: float) -> Tensor:
+            return (
+                tensor.new_full(tensor.shape, initial, device=device) if tensor.is_meta else tensor.to(device)
+            )
+
         self._sums, self._gains, self._count = (
-            tensor.new_full(tensor.shape, blank, device=device) if tensor.is_meta else tensor.to(device)
-            for tensor, blank in ((self._sums, 0), (self._gains, 1), (self._count, 0))
+            moved(self._sums, 0),
+            moved(self._gains, 1),
+            moved(self._count, 0),
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

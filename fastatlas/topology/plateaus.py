@@ -45,6 +45,13 @@ def neighbour_overlaps(relative: Floats) -> tuple[float, float]:
     return float(second), float(fourth)
 
 
+def is_curve(overlaps: tuple[float, float]) -> bool:
+    """Whether charts with these `neighbour_overlaps` lie along a curve, not on a surface or in a solid."""
+    second = erfcinv(np.clip(overlaps[0], *_USUAL_OVERLAPS))
+    fourth = erfcinv(max(overlaps[1], FLOOR))
+    return bool(fourth > second * np.exp(np.mean(_FOURTH_NEIGHBOUR)))
+
+
 def first_lasting(persistence: Persistence, overlaps: tuple[float, float]) -> Plateau | None:
     """The first answer that outlasts chance or, if none does, the longest. None if too dense to say."""
     unit = erfcinv(np.clip(overlaps[0], *_USUAL_OVERLAPS))

@@ -9,11 +9,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fastatlas import _checks
+from fastatlas.topology.coverage import why_partial
 from fastatlas.topology.matrix import as_overlap_matrix
 from fastatlas.topology.nerve import Nerve
 from fastatlas.topology.persistence import FIELD, Floats, Integers, Persistence, flag_persistence
 from fastatlas.topology.plateaus import Betti as Betti
-from fastatlas.topology.plateaus import Plateau, first_lasting, neighbour_overlaps
+from fastatlas.topology.plateaus import Plateau, first_lasting, is_curve, neighbour_overlaps
 from fastatlas.topology.plateaus import Window as Window
 
 DEFAULT_WINDOW = (1e-6, 1e-3)
@@ -41,8 +42,9 @@ class Topology:
 
     Attributes:
         betti: the numbers of pieces, loops and voids: the commonest answer in the window.
-        reliable: whether `fit` found no reason for doubt. None for a single matrix, as are the next two.
-        n_agreeing, n_resamples: how many resamples of the data gave `betti`, and how many there were.
+        reliable: whether `fit` found no reason for doubt. From `read_topology` it is False if W covers
+            only part of the atlas, and otherwise None: a single matrix cannot confirm itself.
+        n_agreeing, n_resamples: how many of `fit`'s resamples gave `betti`, and how many there were.
         margin: how long the weakest counted bar outlasts the noise, over the most that chance gives, so 1
             is marginal. From `fit`, the median of the agreeing resamples. None if a fixed window was read.
         warnings: what is doubtful, and what to change.
@@ -75,19 +77,30 @@ def read_topology(W: Tensor | ArrayLike, *, window: Window | None = None, field:
     """Read (b0, b1, b2) from the overlaps W [m, m], as the commonest answer over a range of thresholds.
 
     Args:
+        W: as from `layer.overlap.compute()`.
         window: that range, as (low, high). By default (1e-6, 1e-3) for a sharp gate, and for a soft one
             the range of the first answer that outlasts chance.
         field: the prime that homology is computed modulo. With 2, a Klein bottle reads (1, 2, 1).
+
+    Returns:
+        A `Topology`. If W covers only part of the atlas, its `reliable` is False, and its `warnings` say so.
+
+    Example:
+        >>> neighbours = torch.eye(12).roll(1, 0) + torch.eye(12).roll(-1, 0)  # twelve charts in a ring
+        >>> read_topology(torch.eye(12) + 0.05 * neighbours).betti
+        (1, 1, 0)
     """
     _checks.positive_int("field", field)
     if not 2 <= field <= _LARGEST_FIELD or any(field % k == 0 for k in range(2, math.isqrt(field) + 1)):
         raise ValueError(f"field must be a prime from 2 to {_LARGEST_FIELD}, got {field}")
-    if window is None:
-        return Filtration(W, field=field).read()
-    if np.shape(window) != (2,) or not 0 < window[0] <= window[1] < 1:
-        raise ValueError(f"window must be (low, high) with 0 < low <= high < 1, got {window!r}")
-    low, high = map(float, window)
-    return Filtration(W, min(low, SMALLEST_TAU), field).read((low, high))
+    floor = SMALLEST_TAU
+    if window is not None:
+        if np.shape(window) != (2,) or not 0 < window[0] <= window[1] < 1:
+            raise ValueError(f"window must be (low, high) with 0 < low <= high < 1, got {window!r}")
+        window = float(window[0]), float(window[1])
+        floor = min(window[0], floor)
+    filtration = Filtration(W, floor, field)
+    return filtration.doubt_if_partial(filtration.read(window), W)
 
 
 def thresholds(window: Window, count: int) -> Floats:
@@ -152,6 +165,20 @@ class Filtration:
             nerve=Nerve(self.relative, relative_tau, charts=self.charts),
             margin=plateau.margin if plateau else None,
         )
+
+    def doubt_if_partial(self, topology: Topology, W: Tensor | ArrayLike) -> Topology:
+        """`topology`, which was read from W, marked as unreliable if W covers only part of the atlas."""
+        if len(self.charts) in (0, len(self.relative)):  # an empty W shows no shape, and has its own warning
+            return topology
+        sign = why_partial(as_overlap_matrix(W), self.charts, topology.betti, is_curve(self._overlaps))
+        if sign is None:
+            return topology
+        warning = (
+            f"W covers only part of the atlas: {sign}. The rows may have come in order, or be one rank's "
+            "share. Track a shuffled pass over all of them, and join ranks with compute(sync=True). If the "
+            "data has left those charts for good, revive them."
+        )
+        return dataclasses.replace(topology, reliable=False, warnings=(*topology.warnings, warning))
 
     def _warnings(self, window: Window, agreement: float) -> tuple[str, ...]:
         n_charts, n_live = len(self.relative), len(self.charts)

@@ -33,13 +33,14 @@ def make(gate="distance", placed=True, **options):
     return layer
 
 
-def formula(layer, x):
+def formula(layer, x, least_top_k=1):
     """One chart at a time, sharing no code with the library: x_hat, dense alpha, chart error and entropy."""
     p = {name: tensor.double() for name, tensor in (*layer.named_parameters(), *layer.named_buffers())}
     x = x.double()
     seen = (x - p["centre"]) / p["scale"]
     if "gate.centres" in p:
         logits = -(seen[..., None, :] - p["gate.centres"]).square().sum(-1) / p["gate.temperature"]
+        logits = logits + p.get("gate.offsets", 0)
     elif "gate.weight" in p:
         logits = seen @ p["gate.weight"].T + p["gate.bias"]
     else:
@@ -47,7 +48,8 @@ def formula(layer, x):
         logits = hidden @ p["gate.2.weight"].T + p["gate.2.bias"]
     alpha = logits.softmax(-1)
     if layer.top_k is not None:
-        alpha = alpha * (logits >= logits.sort(-1).values[..., -layer.top_k, None])
+        top_k = min(max(layer.top_k, least_top_k), layer.n_charts)
+        alpha = alpha * (logits >= logits.sort(-1).values[..., -top_k, None])
         alpha = alpha / alpha.sum(-1, keepdim=True)
     framed = (x - p["shift"]) / p["scale"]
     x_hat, error = 0, 0
@@ -61,7 +63,8 @@ def formula(layer, x):
 
 
 def overlap_of(layer, x):
-    alpha = formula(layer, x)[1].detach().reshape(-1, layer.n_charts)
+    """W is made from at least 4 charts of each row."""
+    alpha = formula(layer, x, least_top_k=4)[1].detach().reshape(-1, layer.n_charts)
     return torch.minimum(alpha[:, :, None], alpha[:, None, :]).mean(0)
 
 

@@ -7,9 +7,15 @@ from fastatlas import OverlapTracker
 from tests.layer.helpers import assert_near, backends, make, overlap_of, routing, rows
 
 
+def factor_for(count, n_rows, momentum):
+    """Scales `count` old rows so that, beside `n_rows` new ones, their share is at most what momentum leaves."""
+    share = (1 - (momentum or 0)) ** (n_rows / 256)
+    return 1 if share == 1 or not count else min(1, share * n_rows / (1 - share) / count)
+
+
 @backends
 @settings(max_examples=20, deadline=None, derandomize=True)
-@given(sizes=st.lists(st.integers(0, 9), max_size=5), momentum=st.sampled_from([None, 0.0, 0.3, 1.0]))
+@given(sizes=st.lists(st.integers(0, 400), max_size=5), momentum=st.sampled_from([None, 0.0, 0.3, 0.9, 1.0]))
 def test_updates_scale_both_sums_and_then_add(backend, sizes, momentum):
     torch.manual_seed(0)
     tracker = OverlapTracker(4, momentum=momentum, backend=backend)
@@ -17,9 +23,10 @@ def test_updates_scale_both_sums_and_then_add(backend, sizes, momentum):
     for size in sizes:
         alpha, mask = torch.rand(size, 4, requires_grad=True), torch.rand(size) < 0.7
         tracker.update(alpha, mask)
-        total, count = total * (1 - (momentum or 0)), count * (1 - (momentum or 0))
-        for row in alpha.detach()[mask]:
-            total, count = total + torch.minimum(row[:, None], row), count + 1
+        counted = alpha.detach()[mask].double()
+        factor = factor_for(count, len(counted), momentum)
+        total = total * factor + torch.minimum(counted[:, None], counted[..., None]).sum(0)
+        count = count * factor + len(counted)
     assert_near(tracker.compute(), total / (count or 1), 1e-6)
     assert not tracker.compute().requires_grad
     assert torch.equal(tracker.compute(sync=True), tracker.compute())
@@ -42,7 +49,7 @@ def test_the_layer_feeds_it_in_training_mode_only(top_k):
     assert not layer.overlap.compute().any()
     layer.train()(x[:10])
     layer(x[10:])
-    expected = (0.95 * 10 * overlap_of(layer, x[:10]) + 20 * overlap_of(layer, x[10:])) / 29.5
+    expected = overlap_of(layer, x)
     assert_near(layer.overlap.compute(), expected)
     assert make().overlap is None
 
@@ -73,16 +80,18 @@ def test_it_survives_inference_mode():
     assert_near(layer.overlap.compute(), overlap_of(layer, x))
 
 
-@pytest.mark.parametrize("momentum", [0.05, 0.9, 1 - 1e-12, 1.0])
+@pytest.mark.parametrize("momentum", [0.05, 0.9, 1 - 1e-7, 1 - 1e-12, 1.0])
 def test_routed_momentum_is_deferred_without_overflow_or_asymmetry(momentum):
-    """The steps are enough for any momentum but the first to scale the total by less than 1e-308."""
+    """The steps are enough for 0.9 and above to scale the total by less than 1e-308."""
     tracker, total, count = OverlapTracker(9, momentum=momentum), torch.zeros(9, 9, dtype=torch.float64), 0
     for step in range(400):
-        alpha, charts = torch.rand(2, 9).topk(2)
-        dense = torch.zeros(2, 9).scatter(1, charts, alpha)
+        alpha, charts = torch.rand(300, 9).topk(2)
+        charts = charts.where(torch.tensor(step < 5), torch.tensor([0, 1]))  # the other pairs only fade
+        dense = torch.zeros(300, 9).scatter(1, charts, alpha)
         tracker.update(dense) if step % 100 == 50 else tracker.update(alpha, charts=charts)
-        total = total * (1 - momentum) + torch.minimum(dense[:, None], dense[..., None]).double().sum(0)
-        count = count * (1 - momentum) + 2
+        factor = factor_for(count, 300, momentum)
+        total = total * factor + torch.minimum(dense[:, None], dense[..., None]).double().sum(0)
+        count = count * factor + 300
     overlap = tracker.compute()
     assert torch.equal(overlap, overlap.T)
     torch.testing.assert_close(overlap, total / count, rtol=2e-7, atol=1e-150)
@@ -103,7 +112,7 @@ def test_a_tracker_that_saved_its_state_goes_on_as_one_that_loads_it():
     for step in range(12):
         if step == 7:
             loaded.load_state_dict(saved.state_dict())
-        alpha, charts = torch.rand(5, 6).topk(2)
+        alpha, charts = torch.rand(2000, 6).topk(2)
         for tracker in (saved, loaded):
             tracker.update(alpha, charts=charts)
     assert torch.equal(saved.compute(), loaded.compute())

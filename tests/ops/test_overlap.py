@@ -82,8 +82,10 @@ def test_routed_equals_dense():
     mask = torch.rand(50) < 0.7
     dense = torch.zeros(50, 9).scatter(1, charts, alpha).double()
     total, count = torch.ones(9, 9, dtype=torch.float64), torch.zeros((), dtype=torch.float64)
-    torch.ops.fastatlas.track(total, count, alpha, mask, charts.masked_fill(~mask[:, None], -1), 0.5, "auto")
-    torch.testing.assert_close((total - 0.5, count.long()), overlap_sum(dense, mask, "reference"))
+    torch.ops.fastatlas.track(
+        total, count, total.new_ones(9), alpha, mask, charts.masked_fill(~mask[:, None], -1), 0.5, "auto"
+    )
+    torch.testing.assert_close((total - 1, count.long()), overlap_sum(dense, mask, "reference"))
 
 
 @pytest.mark.parametrize("chart", [-1, 9])
@@ -91,6 +93,13 @@ def test_a_stray_chart_raises_and_changes_nothing(chart):
     total = torch.ones(9, 9, dtype=torch.float64)
     with pytest.raises(IndexError, match=f"got {chart}"):
         torch.ops.fastatlas.track(
-            total, total[0, 0], torch.ones(1, 2), None, torch.tensor([[0, chart]]), 0.5, "auto"
+            total,
+            total[0, 0],
+            total.new_ones(9),
+            torch.ones(1, 2),
+            None,
+            torch.tensor([[0, chart]]),
+            0.5,
+            "auto",
         )
     assert (total == 1).all()

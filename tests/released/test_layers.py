@@ -8,10 +8,11 @@ import torch
 
 from fastatlas import AtlasAutoencoder
 from fastatlas.layer import formats
-from tests.layer.helpers import assert_near
+from tests.layer.helpers import assert_near, overlap_of
 from tests.released.write_layers import build, step
 
 SAVED = sorted(path.parent for path in Path(__file__).parent.glob("*/layers/*/expected.pt"))
+TRACKED = "overlap._extra_state"
 
 
 def from_state_dict(folder):
@@ -36,6 +37,12 @@ def from_module(folder):
 def test_it_opens_and_trains_on(folder, load):
     layer, expected = load(folder), torch.load(folder / "expected.pt")
     assert_near(layer.eval()(expected["x"]), expected["x_hat"])
+    if layer.overlap is not None:
+        saved = torch.load(folder / "run.pt")["layer"][TRACKED]
+        assert torch.equal(layer.state_dict()[TRACKED], saved)
+        # The release forgot 5% at each call, and tracked only the charts that it mixed.
+        added = len(expected["x"]) * overlap_of(layer, expected["x"])
+        expected["next"][TRACKED] = saved + torch.cat([added.flatten(), torch.tensor([len(expected["x"])])])
     optimizer = torch.optim.Adam(layer.parameters())
     optimizer.load_state_dict(torch.load(folder / "run.pt")["optimizer"])
     step(layer.train(), optimizer, expected["x"])

@@ -102,7 +102,7 @@ def test_nor_does_the_tracker(routed):
     with profile() as recorded:
         _track(
             TrackCall(
-                total, count, alpha, alpha[:, 0] > 0, alpha.long() if routed else None, 0.9, "auto", gains
+                total, count, gains, alpha, alpha[:, 0] > 0, alpha.long() if routed else None, 0.1, "auto"
             )
         )
     assert not WAITING & {event.name.removeprefix("aten::") for event in recorded.events()}
