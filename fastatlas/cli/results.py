@@ -103,7 +103,7 @@ def save(
     from fastatlas import plots  # matplotlib is slow to load, and only this needs it
 
     layer = result.layer
-    assert layer.overlap is not None
+    assert layer.overlap is not None and result.outliers is not None
     layer.save_pretrained(out / folder.LAYER)
     charts = main_charts(layer, rows)
     charts[result.outliers] = -1

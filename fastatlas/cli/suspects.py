@@ -1,4 +1,4 @@
-"""Numbers in a table that may be no data: a header in its first row, or row labels in its first column."""
+"""Numbers in a table that may be no data: a header above them, row labels beside them, a total below."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,3 +42,9 @@ def starts_with_labels(table: NDArray[np.float64]) -> bool:
     differ = len(np.unique(labels)) == len(table) and not others_differ
     drown = (rest % 1).any() and labels.var() > 100 * rest.var(0).sum()
     return bool(count_up or differ or drown)
+
+
+def ends_with_total(table: NDArray[np.float64]) -> bool:
+    """Whether the last row is the sum of the others, as spreadsheets and pivot tables add one."""
+    is_telling = len(table) > _FEW_ROWS and np.count_nonzero(table[-1]) > 1
+    return bool(is_telling and np.allclose(table[-1], table[:-1].sum(0), rtol=1e-3, atol=0))

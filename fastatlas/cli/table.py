@@ -141,7 +141,10 @@ def _plain_rows(layout: Layout, columns: list[int], names: list[str], mark: str)
     for number, cells in layout.rows():
         if cells == layout.header and not all(map(is_number, cells)):
             continue  # files that were joined end to end
-        cure = f". If it is a title or a header, pass --skip-lines {number}" if number == layout.start else ""
+        may_be_title = number == layout.start and len(layout.header) < layout.width
+        cure = f". If it is a title or a header, pass --skip-lines {number}" if may_be_title else ""
+        if layout.lines[number].count('"') % 2:
+            cure = ". A cell in quotes must end on the line where it starts"
         # With spaces, a missing value shifts the rest, so even a column that isn't read must be there.
         if len(cells) > len(names) or (layout.delimiter == " " and len(cells) < len(names)):
             raise ValueError(
@@ -193,6 +196,8 @@ def read_table(path: Path, options: TextOptions) -> tuple[NDArray[np.float64], l
             f"line {layout.start} may be a header of numbers, or the first row of data. "
             f"If it is a header, pass --skip-lines {layout.start}, and otherwise --no-header"
         )
+    if suspects.ends_with_total(table):
+        raise ValueError("the last row is the sum of the others. Remove it, or move it up if it is data")
     if layout.header:
         notes.insert(0, f"The data starts at line {layout.start}; what is above was taken for a header.")
     if passed := len(layout.lines) - layout.start - len(table):

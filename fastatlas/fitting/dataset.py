@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastatlas._precision import without_autocast
-from fastatlas.fitting.source import Sample, Source
-from fastatlas.geometry import Cover, OffsetCover, row_blocks
+from fastatlas.fitting.outliers import Outliers
+from fastatlas.fitting.source import MIN_ROWS, Sample, Source
+from fastatlas.geometry import Cover, OffsetCover, join_blocks, row_blocks
 from fastatlas.geometry.copies import Thinning, label_copies, without_copies
 from fastatlas.geometry.neighbours import Support, find_neighbours
 from fastatlas.layer import AtlasAutoencoder
 
-BATCH_ROWS = 256
-MIN_ROWS = 20
 _SAMPLE_ROWS = 1 << 17
 _SAMPLE_ELEMENTS = 1 << 25  # 128 MB
 _ROWS_PER_CHART = 16  # kept whatever memory they take
@@ -26,6 +25,7 @@ _WITNESS_ROWS = 8192
 _SYMMETRY_ROWS = 512
 _EPOCHS_PER_SAMPLE = 2
 _MAX_OUTLIER_SHARE = 0.25
+_MAX_WEIGHTS = 1 << 30  # m d D: with gradients and Adam's state, 32 GB
 _FLOAT32_DIGITS_LEFT = 2e-5  # the data's spread over its size, below which rounding shows
 
 
@@ -38,6 +38,7 @@ class Dataset:
         witnesses: inliers of both kinds, enough to estimate W from.
         neighbours: those of a few thousand distinct training rows, in the frame; `inliers` flags them.
         n_distinct: how many rows differ, among some tens of thousands.
+        outliers: those of all the data, once `all_inliers` has been read.
     """
 
     def __init__(
@@ -53,10 +54,7 @@ class Dataset:
         rows, positions = self._source.sample(*self._sample_size, rng)
         self.n_rows, self.dim = self._source.n_rows, self._source.dim
         self.device = self._source.device if device is None else torch.device(device)
-        if self.n_rows < MIN_ROWS:
-            raise ValueError(f"data must have at least {MIN_ROWS} rows, got {self.n_rows}")
-        if chart_dim > self.dim:
-            raise ValueError(f"chart_dim must be at most the data's width, D = {self.dim}, got {chart_dim}")
+        _check_sizes(self.n_rows, self.dim, chart_dim, min_charts)
         self._fits_in_sample = len(rows) == self.n_rows
         self.looks_like_distances = self.n_rows == self.dim and _look_like_distances(rows, positions)
         rows = rows.to(self.device)
@@ -77,6 +75,7 @@ class Dataset:
             self._support, inside = None, torch.ones_like(inside)
         self.lacks_digits = self._scale < _FLOAT32_DIGITS_LEFT * float(self._centre.norm())
         self.n_distinct = int(labels.max()) + 1
+        self.outliers = Outliers(Sample(rows, positions), inside, self._scale, source.loader)
         self.inliers = inside[reference]
         self.held_out = rows[:n_held_out].clone()
         self.validation = self.held_out[inside[:n_held_out]] if inside[:n_held_out].any() else self.held_out
@@ -114,17 +113,16 @@ class Dataset:
     def _is_inlier(self, rows: Tensor) -> Tensor:
         if self._support is None:
             return torch.ones(len(rows), dtype=torch.bool, device=rows.device)
-        return torch.cat(
-            [self._support.contains(self.in_frame(block)) for block in row_blocks(rows, self.dim)]
-        )
+        found = ([self._support.contains(self.in_frame(block))] for block in row_blocks(rows, self.dim))
+        return join_blocks(found, len(rows))[0]
 
-    def batches(self, rng: np.random.Generator) -> Iterator[Tensor]:
+    def batches(self, batch_rows: int, rng: np.random.Generator) -> Iterator[Tensor]:
         """Training batches without end. Data larger than the sample is sampled afresh every few epochs."""
         rows = self.training
         while True:
             for _ in range(_EPOCHS_PER_SAMPLE):
                 order = torch.from_numpy(rng.permutation(len(rows))).to(self.device)
-                for chosen in order.tensor_split(max(round(len(rows) / BATCH_ROWS), 1)):
+                for chosen in order.tensor_split(max(round(len(rows) / batch_rows), 1)):
                     yield rows[chosen]
             if not self._fits_in_sample:
                 rows = self._training_rows(self._source.sample(*self._sample_size, rng))
@@ -134,15 +132,29 @@ class Dataset:
         unseen = torch.from_numpy(np.isin(sample.positions, self._held_out_positions)).to(self.device)
         return rows[self._is_inlier(rows) & ~unseen & self._thinning.keeps(rows, sample.positions)]
 
-    def all_inliers(self, outliers: list[Tensor]) -> Iterator[Tensor]:
-        """A fresh pass over all the data, which appends the outliers' positions to `outliers`."""
+    def all_inliers(self) -> Iterator[Tensor]:
+        """A fresh pass over all the data, which fills in `outliers`."""
         start = 0
         for batch in self._source:
             batch = batch.to(self.device)
             inside = self._is_inlier(batch)
-            outliers.append(start + (~inside).nonzero()[:, 0].cpu())
+            self.outliers.add(batch, inside, start)
             yield batch[inside & self._thinning.keeps(batch, start + np.arange(len(batch)))]
             start += len(batch)
+
+
+def _check_sizes(n_rows: int, dim: int, chart_dim: int, min_charts: int) -> None:
+    if n_rows < MIN_ROWS:
+        raise ValueError(f"data must have at least {MIN_ROWS} rows, got {n_rows}")
+    if chart_dim > dim:
+        raise ValueError(f"chart_dim must be at most the data's width, D = {dim}, got {chart_dim}")
+    if chart_dim > n_rows:
+        raise ValueError(f"chart_dim must be at most the number of rows, {n_rows}, got {chart_dim}")
+    if min_charts * chart_dim * dim > _MAX_WEIGHTS:
+        raise ValueError(
+            f"n_charts * chart_dim * D must be at most {_MAX_WEIGHTS:,}, "
+            f"got {min_charts} * {chart_dim} * {dim}"
+        )
 
 
 def _look_like_distances(rows: Tensor, positions: NDArray[np.int64]) -> bool:

@@ -22,9 +22,12 @@ from fastatlas.ops import backends
 from fastatlas.topology.plateaus import FLOOR
 from fastatlas.topology.reading import Filtration, Topology
 from fastatlas.training import mean_losses
+from fastatlas_kernels import interface
 
 _NOTABLE_OUTLIER_SHARE = 0.02
 _DOMINANT_SHARE = 0.99
+_MAX_CHARTS = 1 << 15  # whose W takes 8 GB
+_MAX_STEPS = 10**9  # weeks of training
 
 
 def fit(
@@ -53,11 +56,15 @@ def fit(
         backend: as for `AtlasAutoencoder`.
     """
     _checks.positive_int("chart_dim", chart_dim)
-    for name, size in (("n_charts", n_charts), ("top_k", top_k)):
+    for name, size, least, most in (
+        ("n_charts", n_charts, 1, _MAX_CHARTS),
+        ("top_k", top_k, 1, _MAX_CHARTS),
+        ("steps", steps, 0, _MAX_STEPS),
+    ):
         if size is not None:
-            _checks.positive_int(name, size)
-    if steps is not None:
-        _checks.count("steps", steps)
+            _checks.count(name, size, least)
+            if size > most:
+                raise ValueError(f"{name} must be at most {most:,}, got {size}")
     _checks.count("seed", seed)
     if n_charts is not None and top_k is not None and top_k > n_charts:
         raise ValueError(f"top_k must be at most n_charts = {n_charts}, got {top_k}")
@@ -68,34 +75,39 @@ def fit(
     with torch.inference_mode(False), without_tf32():
         with tqdm(desc="Reading", bar_format="{desc}", disable=not progress, leave=False) as bar:
             dataset = Dataset(source, chart_dim, n_charts or top_k or 1, device, rng)
+            # Rows that are too wide for the kernels get one warning below, and not one from each op and size.
+            running = "reference" if backend == "auto" and dataset.dim > interface.MAX_DIM else backend
             bar.set_description_str("Covering")
             with torch.no_grad(), without_autocast(dataset.device):
-                survey = Survey(dataset, chart_dim, backend, rng)
-                cover = choose_gate(dataset, survey, chart_dim, n_charts, top_k, backend, rng)
+                survey = Survey(dataset, chart_dim, running, rng)
+                cover = choose_gate(dataset, survey, chart_dim, n_charts, top_k, running, rng)
                 layer = _blank_layer(dataset, len(cover.centres), chart_dim, top_k, backend)
+                layer.backend = running
                 layer.initialize(dataset.training, cover=dataset.in_data_units(cover))
 
         def read() -> Topology:
             return Filtration(_overlaps(layer, [dataset.witnesses]).compute(), FLOOR).read(insist=True)
 
         steps = default_steps(dataset.n_rows, layer) if steps is None else steps
+        sizes = (layer.n_charts, chart_dim, dataset.dim)
+        chosen = backends.choose(backend, dataset.held_out, *sizes, routed=top_k is not None)
         with torch.enable_grad(), without_autocast(dataset.device):
             tracker, layer.overlap = layer.overlap, None  # W comes from a pass of its own
-            history, kept = train_charts(layer, dataset, steps, read, survey.wanted, progress, rng)
-            outliers: list[Tensor] = []
-            overlaps = _overlaps(layer, dataset.all_inliers(outliers))
+            history, kept = train_charts(layer, dataset, steps, chosen, read, survey.wanted, progress, rng)
+            overlaps = _overlaps(layer, dataset.all_inliers())
             unexplained, unexplained_in_inliers = (
                 mean_losses(layer, rows)[0] / dataset.variance(rows)
                 for rows in (dataset.held_out, dataset.validation)
             )
         assert tracker is not None
         tracker.load_state_dict(overlaps.state_dict())
-        layer.overlap = tracker
+        layer.overlap, layer.backend = tracker, backend
         topology = survey.judged(Filtration(tracker.compute()).read(insist=True), layer)
         dataset.move_to_origin(layer)
 
-    positions = torch.cat(outliers).numpy()
-    warnings = (*topology.warnings, *_warnings_about(dataset, len(positions)))
+    outliers = dataset.outliers.positions()
+    n_outliers = len(dataset.outliers if outliers is None else outliers)
+    warnings = (*topology.warnings, *_warnings_about(dataset, n_outliers, are_found=outliers is not None))
     return FitResult(
         layer=layer,
         topology=dataclasses.replace(topology, warnings=warnings),
@@ -104,15 +116,14 @@ def fit(
         history=history,
         kept_checkpoint=kept,
         n_rows=dataset.n_rows,
-        outliers=positions,
+        outliers=outliers,
+        n_outliers=n_outliers,
         dead_share=1 - len(topology.charts) / layer.n_charts,
-        backend=backends.choose(
-            backend, dataset.held_out, layer.n_charts, chart_dim, dataset.dim, routed=top_k is not None
-        ),
+        backend=chosen,
     )
 
 
-def _warnings_about(dataset: Dataset, n_outliers: int) -> Iterator[str]:
+def _warnings_about(dataset: Dataset, n_outliers: int, are_found: bool) -> Iterator[str]:
     if dataset.looks_like_distances:
         yield (
             "The data is square and symmetric with a zero diagonal, so it looks like distances. `fit` takes "
@@ -122,6 +133,11 @@ def _warnings_about(dataset: Dataset, n_outliers: int) -> Iterator[str]:
         yield (
             f"{n_outliers:,} of {dataset.n_rows:,} rows were set aside as outliers. Look at them: a real "
             "part of the data goes the same way if it has very few rows."
+        )
+    if not are_found:
+        yield (
+            "`outliers` is None, since the rows come in a new order on each pass, or cannot be traced to the "
+            "data set. To find the outliers, give `fit` the rows in a fixed order."
         )
     variances = dataset.in_frame(dataset.witnesses).var(0)
     share, column = (variances / variances.sum()).max(0)

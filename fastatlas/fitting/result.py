@@ -30,7 +30,9 @@ class FitResult:
         history: the losses and Betti numbers over training, from step 0.
         kept_checkpoint: which entry of `history` the layer is: the best one with the right topology.
         n_rows: how many rows the data has.
-        outliers: the positions, ascending, of the rows that were set aside; `n_outliers` counts them.
+        outliers: the positions, ascending, of the rows that were set aside. For a DataLoader they count the
+            rows of its data set, shuffled or not. None if a stream shuffles itself anew on each pass.
+        n_outliers: how many rows were set aside.
         dead_share: the share of the layer's charts that hold almost no rows.
         backend: the backend that computed the layer.
     """
@@ -42,10 +44,7 @@ class FitResult:
     history: tuple[Checkpoint, ...] = field(repr=False)
     kept_checkpoint: int
     n_rows: int
-    outliers: Integers = field(repr=False)
+    outliers: Integers | None = field(repr=False)
+    n_outliers: int
     dead_share: float
     backend: str
-
-    @property
-    def n_outliers(self) -> int:
-        return len(self.outliers)

@@ -1,5 +1,6 @@
 """The data to fit, as checked float32 batches and as random samples of bounded size."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,9 +9,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastatlas.fitting.loaders import TracedLoader, has_own_order
 from fastatlas.training import Data as Data
 from fastatlas.training import Reservoir, Stream
 
+MIN_ROWS = 20
+_MAX_SAMPLE_VALUES = 1 << 32  # 16 GB in float32, of which a fit makes several copies
 _JUDGED_ROWS = 4096
 _FAR = 1e3  # times their spread from the origin, where float32 leaves rows four digits
 
@@ -26,6 +30,7 @@ class Source:
     """An array [..., D], or a re-iterable stream of them. `n_rows` and `dim` are known after one pass.
 
     The first sample sets `origin`: None, or a float64 [D] that far-off rows lose before they are rounded.
+    `loader` is None, or what is read in place of a DataLoader that shuffles or samples.
     """
 
     def __init__(self, data: Data, seed: int) -> None:
@@ -34,7 +39,8 @@ class Source:
                 f"data must be re-iterable, got a {type(data).__name__}, which can be read only once; "
                 "pass a list, a DataLoader, or an object whose __iter__ starts again"
             )
-        self._stream, self._seed = Stream(data), seed
+        self.loader = TracedLoader(data, seed) if has_own_order(data) else None
+        self._stream, self._seed = Stream(self.loader or data), seed
         self.n_rows = 0
         self.origin: Tensor | None = None
 
@@ -47,15 +53,18 @@ class Source:
         return self._stream.device
 
     def __iter__(self) -> Iterator[Tensor]:
-        """One pass, in float32 batches [n, D] that may share memory with the data."""
-        return map(self._rounded, self._exact())
+        """One pass, in float32 batches [n, D] that may share memory with the data.
+
+        Samples are drawn with another random state, so a stream that shuffles itself shows that it does.
+        """
+        return map(self._rounded, self._exact(self._seed + 1))
 
     def _rounded(self, rows: Tensor) -> Tensor:
         return (rows if self.origin is None else rows - self.origin.to(rows.device)).float()
 
-    def _exact(self) -> Iterator[Tensor]:
+    def _exact(self, seed: int) -> Iterator[Tensor]:
         seen = 0
-        for batch in self._stream.batches(self._seed):
+        for batch in self._stream.batches(seed):
             seen += len(batch)
             yield batch
         if self.n_rows and not seen:
@@ -66,16 +75,31 @@ class Source:
 
     def sample(self, max_rows: int, max_elements: int, min_rows: int, rng: np.random.Generator) -> Sample:
         """A uniform sample on the CPU, by one pass. It does not depend on how the rows are batched."""
+
+        def size() -> int:
+            return max(min(max_rows, max_elements // self.dim), min_rows)
+
+        if self._stream.table is not None:  # before a sparse row is made dense
+            self._check_size(min(math.prod(self._stream.table.shape[:-1]), size()))
         reservoir, is_first = Reservoir(0, 0, rng), not self.n_rows
-        for number, batch in enumerate(self._exact()):
+        for number, batch in enumerate(self._exact(self._seed)):
             if number == 0:
-                reservoir = Reservoir(max(min(max_rows, max_elements // self.dim), min_rows), self.dim, rng)
+                reservoir = Reservoir(size(), self.dim, rng)
+            self._check_size(min(len(reservoir.rows) + len(batch), size()))
             reservoir.add(batch)
         rows, positions = reservoir.rows, reservoir.positions
         order = rng.permutation(len(rows))
         if is_first and rows.dtype == np.float64:
             self.origin = _far_origin(rows[order[:_JUDGED_ROWS]])
         return Sample(self._rounded(torch.from_numpy(rows[order])), positions[order])
+
+    def _check_size(self, n_rows: int) -> None:
+        n_rows = max(n_rows, MIN_ROWS)
+        if n_rows * self.dim > _MAX_SAMPLE_VALUES:
+            raise ValueError(
+                f"data is too wide: fit would hold {n_rows:,} rows of D = {self.dim:,} columns, and its "
+                f"limit is {_MAX_SAMPLE_VALUES:,} values. Reduce the columns first, as by PCA"
+            )
 
 
 def _far_origin(rows: NDArray[np.float64]) -> Tensor | None:

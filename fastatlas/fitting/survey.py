@@ -9,7 +9,8 @@ import torch
 from scipy.sparse import csgraph
 
 from fastatlas.fitting.covers import MAX_RESOLVED_DIM, Piece, draw, filtration
-from fastatlas.fitting.dataset import MIN_ROWS, Dataset
+from fastatlas.fitting.dataset import Dataset
+from fastatlas.fitting.source import MIN_ROWS
 from fastatlas.fitting.verdict import Verdict
 from fastatlas.geometry.pieces import far_pieces
 from fastatlas.layer import AtlasAutoencoder

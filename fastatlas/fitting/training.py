@@ -6,13 +6,16 @@ from copy import deepcopy
 
 import numpy as np
 
-from fastatlas.fitting.dataset import BATCH_ROWS, Dataset
+from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.gate_choice import clarity
 from fastatlas.fitting.result import Checkpoint
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.topology.reading import Betti, Topology
 from fastatlas.training import mean_losses, train_with_pauses
 
+_BATCH_ROWS = 256
+_REFERENCE_ELEMENTS = 1 << 23  # in a batch's [rows, charts, D] tensors, which only the kernels do without
+_LEAST_BATCH_ROWS = 16
 _CHECKPOINTS = 5
 _EPOCHS = 12
 _STEP_RANGE = (300, 1000)
@@ -22,16 +25,24 @@ _TRAINING_FLOP = 1.9e12  # some twenty seconds of two CPU cores
 
 def default_steps(n_rows: int, layer: AtlasAutoencoder) -> int:
     """A fixed number of epochs, cut short by a count of operations, never by a clock, so that fits repeat."""
-    per_step = 14 * BATCH_ROWS * layer.dim * layer.chart_dim * (layer.top_k or layer.n_charts)
+    per_step = 14 * _BATCH_ROWS * layer.dim * layer.chart_dim * (layer.top_k or layer.n_charts)
     per_step += 400 * sum(parameter.numel() for parameter in layer.parameters())  # Adam waits on memory
-    wanted = min(max(_EPOCHS * n_rows // BATCH_ROWS, _STEP_RANGE[0]), _STEP_RANGE[1])
+    wanted = min(max(_EPOCHS * n_rows // _BATCH_ROWS, _STEP_RANGE[0]), _STEP_RANGE[1])
     return max(min(wanted, int(_TRAINING_FLOP / per_step)), _LEAST_STEPS)
+
+
+def _batch_rows(layer: AtlasAutoencoder, backend: str) -> int:
+    if backend != "reference":
+        return _BATCH_ROWS
+    affordable = _REFERENCE_ELEMENTS // ((layer.top_k or layer.n_charts) * layer.dim)
+    return max(min(affordable, _BATCH_ROWS), _LEAST_BATCH_ROWS)
 
 
 def train_charts(
     layer: AtlasAutoencoder,
     dataset: Dataset,
     steps: int,
+    backend: str,
     read: Callable[[], Topology],
     wanted: Betti | None,
     progress: bool,
@@ -58,11 +69,12 @@ def train_charts(
             kept, best = len(history) - 1, deepcopy(layer.state_dict())
 
     if steps:
+        batch_rows = _batch_rows(layer, backend)
         train_with_pauses(
             layer,
-            dataset.batches(rng),
+            dataset.batches(batch_rows, rng),
             steps=steps,
-            batch_size=BATCH_ROWS,
+            batch_size=batch_rows,
             seed=int(rng.integers(2**31)),
             progress=progress,
             pause_every=math.ceil(steps / _CHECKPOINTS),

@@ -1,16 +1,45 @@
 """Work on many rows, a block at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 BLOCK_ELEMENTS = 1 << 20  # of a temporary: small enough to stay in cache, large enough to hide overheads
+_PATCH_ELEMENTS = 1 << 23  # of gathered neighbours: 32 MB, which only very wide rows reach
 
 
 def row_blocks(rows: Tensor, width: int) -> tuple[Tensor, ...]:
     """Split `rows` so that a [block, width] temporary stays small."""
     return torch.split(rows, max(BLOCK_ELEMENTS // width, 128))
+
+
+def neighbour_blocks(indices: Tensor, dim: int) -> tuple[Tensor, ...]:
+    """Split `indices` [n, k] so that the rows [block, k, dim] that they name stay small."""
+    return torch.split(indices, max(_PATCH_ELEMENTS // (indices.shape[1] * dim), 1))
+
+
+def join_blocks(results: Iterable[Sequence[Tensor]], n_rows: int) -> list[Tensor]:
+    """Concatenate each of the tensors that every block gives, to `n_rows` rows, as the blocks are computed.
+
+    A list of small results would lie scattered among the large temporaries. The C allocator could then reuse
+    none of those, and the process would grow as if there were no blocks.
+    """
+    joined: list[Tensor] = []
+    start = 0
+    for parts in results:
+        joined = joined or [part.new_empty(n_rows, *part.shape[1:]) for part in parts]
+        for whole, part in zip(joined, parts, strict=True):
+            whole[start : start + len(part)] = part
+        start += len(parts[0])
+    return joined
+
+
+def nearest(rows: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The squared distances and the indices, both [N, count], of the `points` nearest to each row."""
+    found = (block.topk(count, largest=False) for block in squared_distances(rows, points))
+    squares, indices = join_blocks(found, len(rows))
+    return squares, indices
 
 
 def squared_distances(rows: Tensor, points: Tensor) -> Iterator[Tensor]:

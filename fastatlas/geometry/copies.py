@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastatlas.geometry.blocks import row_blocks
+from fastatlas.geometry.blocks import join_blocks, row_blocks
 
 Integers = NDArray[np.int64]
 
@@ -63,6 +63,5 @@ def _keys(rows: Tensor) -> Tensor:
     factors = torch.from_numpy(np.random.default_rng(0).integers(2**62, size=rows.shape[1]) | 1).to(
         rows.device
     )
-    return torch.cat(
-        [(block.contiguous().view(torch.int32) * factors).sum(1) for block in row_blocks(rows, rows.shape[1])]
-    )
+    blocks = (block.contiguous().view(torch.int32) for block in row_blocks(rows, rows.shape[1]))
+    return join_blocks(([(bits * factors).sum(1)] for bits in blocks), len(rows))[0]

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastatlas.geometry.blocks import squared_distances
-from fastatlas.geometry.neighbours import nearest
+from fastatlas.geometry.blocks import join_blocks, nearest, neighbour_blocks, squared_distances
 
 _LEAST_COLUMNS = 16  # with fewer, the median axis may well be signal
 _LARGEST_GRAM = 1024
@@ -40,6 +39,12 @@ def _planes(patches: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return middles, torch.linalg.svd(patches - middles, full_matrices=False).Vh[:, :dim]
 
 
+def _spread(rows: Tensor, neighbours: Tensor, dim: int) -> Tensor:
+    """The variances [n, dim] of half of each row's `neighbours` [n, k], along the other half's axes."""
+    axes = _planes(rows[neighbours[:, 0::2]], dim)[1]
+    return (rows[neighbours[:, 1::2]] @ axes.mT).var(1)
+
+
 def noise_scale(rows: Tensor, dim: int) -> tuple[int, float]:
     """How many neighbours make shuffled `rows` look `dim`-dimensional, and how thick they then are.
 
@@ -52,8 +57,8 @@ def noise_scale(rows: Tensor, dim: int) -> tuple[int, float]:
     indices = nearest(rows[:_PROBES], rows, sizes[-1])[1]
     thickness = []
     for size in sizes:
-        axes = _planes(rows[indices[:, 0:size:2]], dim + 1)[1]
-        spread = (rows[indices[:, 1:size:2]] @ axes.mT).var(1).mean(0)
+        blocks = neighbour_blocks(indices[:, :size], rows.shape[1])
+        spread = join_blocks(([_spread(rows, block, dim + 1)] for block in blocks), len(indices))[0].mean(0)
         thickness.append(float((spread[-1] / spread[-2]).nan_to_num()))
         if thickness[0] < THIN:
             return 0, thickness[0]
@@ -65,7 +70,8 @@ def flatten(rows: Tensor, dim: int, n_neighbours: int) -> Tensor:
     """Move shuffled `rows` [N, D] onto the `dim`-planes that fit `n_neighbours` of them at a time."""
     for _ in range(2):  # the second round finds its neighbours along the shape, and no longer across it
         anchors = rows[: max(_PLANES_FOR_EACH_ROW * len(rows) // n_neighbours, 200)]
-        middles, axes = _planes(rows[nearest(anchors, rows, n_neighbours)[1]], dim)
+        blocks = neighbour_blocks(nearest(anchors, rows, n_neighbours)[1], rows.shape[1])
+        middles, axes = join_blocks((_planes(rows[block], dim) for block in blocks), len(anchors))
         moved = [
             middles[near] + (rows[:, None] - middles[near]) @ axes[near].mT @ axes[near]
             for near in nearest(rows, anchors, 3)[1].T

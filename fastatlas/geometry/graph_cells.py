@@ -7,7 +7,7 @@ import torch
 from scipy.sparse import csgraph
 from torch import Tensor
 
-from fastatlas.geometry.blocks import squared_distances
+from fastatlas.geometry.blocks import join_blocks, squared_distances
 from fastatlas.geometry.neighbours import Neighbours
 
 _LEAST_COUNT = 4
@@ -25,7 +25,9 @@ def even_weights(points: Tensor, n_cells: int) -> Tensor:
 
     options = torch.logspace(1, -5, 255, device="cpu").tolist()
     found = options[bisect.bisect(options, n_cells / 2.5, hi=len(options) - 1, key=balls_needed)]
-    counts = torch.cat([block.lt_(found).sum(1) for block in squared_distances(points, points)])
+    [counts] = join_blocks(
+        ([block.lt_(found).sum(1)] for block in squared_distances(points, points)), len(points)
+    )
     return counts.clamp(min=_LEAST_COUNT).reciprocal()
 
 

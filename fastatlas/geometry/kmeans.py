@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastatlas.geometry.blocks import squared_distances
+from fastatlas.geometry.blocks import join_blocks, nearest, squared_distances
 
 _ROWS_PER_CENTRE = 256  # more would hardly move a centre
 _SEEDING_ROUNDS = 64
@@ -47,8 +47,7 @@ def find_cover(rows: Tensor, n_charts: int, seed: int) -> Cover:
     flop = len(rows) * n_charts * (2 * rows.shape[1] + 200)  # finding a minimum waits on memory
     iterations = min(max(int(_LLOYD_FLOP / flop), 4), 10)
     for iteration in range(iterations):
-        nearest = [block.min(1) for block in squared_distances(rows, centres)]
-        labels = torch.cat([block.indices for block in nearest])
+        errors, labels = join_blocks((block.min(1) for block in squared_distances(rows, centres)), len(rows))
         # Unlike index_add_, a sum over sorted bags repeats bit for bit on a GPU.
         by_label, order = labels.sort(stable=True)
         starts = torch.searchsorted(by_label, torch.arange(n_charts, device=rows.device))
@@ -58,8 +57,7 @@ def find_cover(rows: Tensor, n_charts: int, seed: int) -> Cover:
         starved = mass[:, 0] < _STARVED * mass.mean()
         if iteration < iterations - 2 and starved.any():
             # Half way from a well-fed centre to one of its rows: on the row, it would win that row alone.
-            errors = torch.cat([block.values for block in nearest]).clamp(min=0)
-            donors = _draw(errors * ~starved[labels], int(starved.sum()), generator)
+            donors = _draw(errors.clamp(min=0) * ~starved[labels], int(starved.sum()), generator)
             centres[starved] = (rows[donors] + centres[labels[donors]]) / 2
     return Cover(centres, usual_temperature(rows, ones, centres))
 
@@ -78,29 +76,26 @@ def _seed_centres(rows: Tensor, n_charts: int, generator: torch.Generator) -> Te
     def distances_from(indices: Tensor) -> Tensor:
         return torch.addmm(norms, rows[indices], rows.T, alpha=-2).add_(norms[indices, None]).clamp_(min=0)
 
-    chosen = [_draw(torch.ones_like(norms), 1, generator)]
-    nearest = distances_from(chosen[0])[0]
+    chosen = _draw(torch.ones_like(norms), 1, generator).repeat(n_charts)
+    least = distances_from(chosen[:1])[0]  # each row's squared distance from the centres so far
     remaining = n_charts - 1
     while remaining:
         # Centres of one round can't see each other, so a round adds few beside those already placed.
         count = min(remaining, -(-n_charts // _SEEDING_ROUNDS), 1 + (n_charts - remaining) // 8)
-        candidates = _draw(nearest, count * _SEEDING_TRIALS, generator)
-        distances = distances_from(candidates).clamp_(max=nearest)
+        candidates = _draw(least, count * _SEEDING_TRIALS, generator)
+        distances = distances_from(candidates).clamp_(max=least)
         best = distances.sum(1).view(count, -1).argmin(1)
         best += _SEEDING_TRIALS * torch.arange(count, device=rows.device)
-        chosen.append(candidates[best])
-        nearest = distances[best].amin(0)
+        chosen[n_charts - remaining :][:count] = candidates[best]
+        least = distances[best].amin(0)
         remaining -= count
-    return rows[torch.cat(chosen)]
+    return rows[chosen]
 
 
 def usual_temperature(rows: Tensor, weights: Tensor, centres: Tensor) -> float:
     """Soft enough that neighbouring cells overlap, and sharp enough that cells two apart hardly do."""
-    count = min(2, len(centres))
-    nearest = torch.cat(
-        [block.topk(count, largest=False).values for block in squared_distances(rows, centres)]
-    )
+    squares = nearest(rows, centres, min(2, len(centres)))[0]
     # A tight cluster far from the rest overlaps nothing at any temperature, and would blur all other cells.
-    weights = weights * (nearest[:, -1] <= _ISOLATED * nearest[:, -1].median().clamp(min=_LEAST_TEMPERATURE))
-    first, second = (weights @ nearest / weights.sum())[[0, -1]].tolist()
+    weights = weights * (squares[:, -1] <= _ISOLATED * squares[:, -1].median().clamp(min=_LEAST_TEMPERATURE))
+    first, second = (weights @ squares / weights.sum())[[0, -1]].tolist()
     return max(float((second - first) / 6 + first / 12), _LEAST_TEMPERATURE)

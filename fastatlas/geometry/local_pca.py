@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastatlas.geometry.blocks import BLOCK_ELEMENTS, row_blocks
+from fastatlas.geometry.blocks import BLOCK_ELEMENTS, join_blocks, row_blocks
 
 _CHARTS_PER_ROW = 8
 _LEAST_WEIGHT = 0.01
@@ -26,15 +26,17 @@ def gated_charts(
 ) -> LocalCharts:
     """Each chart's PCA of `rows` [N, D], weighted by a gate that maps [n, D] to weights [n, m]."""
     per_row = min(_CHARTS_PER_ROW, n_charts)
-    top, sums, mass = [], rows.new_zeros(n_charts, rows.shape[1]), rows.new_zeros(n_charts, 1)
-    for block in row_blocks(rows, n_charts):
+    sums, mass = rows.new_zeros(n_charts, rows.shape[1]), rows.new_zeros(n_charts, 1)
+
+    def heaviest_charts(block: Tensor) -> tuple[Tensor, Tensor]:
         alpha = alpha_of(block).to(rows.dtype)
-        top.append(alpha.topk(per_row))
         sums.addmm_(alpha.T, block)
-        mass += alpha.sum(0)[:, None]
-    weights = torch.cat([block.values for block in top]).to(rows.dtype)
+        mass.add_(alpha.sum(0)[:, None])
+        return alpha.topk(per_row)
+
+    weights, charts = join_blocks(map(heaviest_charts, row_blocks(rows, n_charts)), len(rows))
     members, rank = (weights >= _LEAST_WEIGHT * weights[:, :1]).nonzero().T
-    labels, order = torch.cat([block.indices for block in top])[members, rank].sort(stable=True)
+    labels, order = charts[members, rank].sort(stable=True)
     weights, members = weights[members, rank][order], members[order]
     counts = labels.bincount(minlength=n_charts)
     starts = counts.cumsum(0) - counts

@@ -11,7 +11,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 from torch import Tensor
 
-from fastatlas.geometry.blocks import row_blocks, squared_distances
+from fastatlas.geometry.blocks import join_blocks, nearest, neighbour_blocks, row_blocks, squared_distances
 
 # The widest gap among n random rows would hold about log n of them. Twice that reaches across it.
 NEIGHBOURS = 16
@@ -38,12 +38,6 @@ class Neighbours(NamedTuple):
         return sparse.csr_matrix(graph.maximum(graph.T))
 
 
-def nearest(rows: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The squared distances and the indices, both [N, count], of the `points` nearest to each row."""
-    found = [block.topk(count, largest=False) for block in squared_distances(rows, points)]
-    return torch.cat([block.values for block in found]), torch.cat([block.indices for block in found])
-
-
 def find_neighbours(rows: Tensor, count: int = NEIGHBOURS) -> Neighbours:
     squares, indices = nearest(rows, rows, min(count + 1, len(rows)))
     return Neighbours(rows, indices[:, 1:], squares[:, 1:].clamp(min=_ROUNDING).sqrt())
@@ -68,7 +62,9 @@ class Support:
         core = ~scattered & (radius <= _STRAY * usual)
         # Clutter beside the data has other clutter for neighbours too, so the densest of them judge it.
         tested = ~core & (radius <= _BACKGROUND * radius[indices].quantile(0.2, dim=1))
-        core[tested] = _is_flat(rows[indices[tested]] - rows[tested, None], chart_dim)
+        with_neighbours = torch.cat([tested.nonzero(), indices[tested]], dim=1)
+        for block in neighbour_blocks(with_neighbours, rows.shape[1]):
+            core[block[:, 0]] = _is_flat(rows[block[:, 1:]] - rows[block[:, :1]], chart_dim)
         core &= ~scattered | (core[indices].float().mean(1) >= 0.5)  # or it was flat by chance
         reach = _REACH * torch.minimum(radius, usual)[core]
         self._points = rows[core]
@@ -80,11 +76,16 @@ class Support:
         outside = torch.arange(len(rows), device=rows.device)
         # The first few balls hold most rows, and the later ones see only those that are left.
         for points, reach in zip(self._points.split(256), self._squared_reach.split(256), strict=True):
-            gaps = [block.sub_(reach).amin(1) for block in squared_distances(rows[outside], points)]
-            outside = outside[~(torch.cat(gaps) <= 0)]
+            outside = outside[~(_gaps(rows[outside], points, reach) <= 0)]
         inside = torch.ones(len(rows), dtype=torch.bool, device=rows.device)
         inside[outside] = False
         return inside
+
+
+def _gaps(rows: Tensor, points: Tensor, squared_reach: Tensor) -> Tensor:
+    """[N]: above 0 for the `rows` that lie in none of the balls around `points`."""
+    blocks = squared_distances(rows, points)
+    return join_blocks(([block.sub_(squared_reach).amin(1)] for block in blocks), len(rows))[0]
 
 
 def _is_flat(offsets: Tensor, chart_dim: int) -> Tensor:
@@ -106,16 +107,19 @@ def gap_fillers(neighbours: Neighbours) -> tuple[Tensor, Tensor]:
     rows, indices, distances = neighbours
     radius = distances[:, -1]
     mutual = distances <= radius[indices]
-    widths, midpoints = [], []
-    for block in row_blocks(torch.arange(len(rows), device=rows.device), indices.shape[1] * rows.shape[1]):
+
+    def widest_gaps(block: Tensor) -> tuple[Tensor, Tensor]:
+        """For the rows at `block`: each one's widest gap, and the neighbour across it."""
         offsets = rows[indices[block]] - rows[block, None]
         products = offsets @ offsets.mT  # [block, k, k]
         norms = products.diagonal(dim1=1, dim2=2)
         # From the midpoint of offset a, the row and its neighbours b lie at |a|^2 / 4 + (0, |b|^2 - a.b).
         clearance = norms / 4 + (norms[:, None] - products).amin(2).clamp(max=0)
         width, best = (clearance * mutual[block]).max(1)
-        widths.append(width)
-        midpoints.append((rows[block] + rows[indices[block, best]]) / 2)
-    width, widest = torch.cat(widths).topk(len(rows) // 2)
+        return width, indices[block, best]
+
+    blocks = row_blocks(torch.arange(len(rows), device=rows.device), indices.shape[1] * rows.shape[1])
+    widths, across = join_blocks(map(widest_gaps, blocks), len(rows))
+    width, widest = widths.topk(len(rows) // 2)
     widest = widest[width > 0]
-    return torch.cat(midpoints)[widest], widest
+    return (rows[widest] + rows[across[widest]]) / 2, widest

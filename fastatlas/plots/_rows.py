@@ -23,11 +23,13 @@ _MAX_VALUES = 10_000_000  # rows times columns, to bound the memory
 _MAX_PANELS = 32
 
 
-def _sample(layer: AtlasAutoencoder, data: Rows, outliers: ArrayLike) -> Floats:
+def _sample(layer: AtlasAutoencoder, data: Rows, outliers: ArrayLike | None) -> Floats:
     flat, leading = flattened(layer, "data", data)
     if not leading or 0 in leading:
         raise ValueError(f"data must have a non-empty shape [..., {layer.dim}], got {[*leading, layer.dim]}")
-    inliers = np.delete(np.arange(flat.shape[0]), np.asarray(outliers, dtype=np.int64))
+    inliers = np.delete(
+        np.arange(flat.shape[0]), np.asarray(() if outliers is None else outliers, dtype=np.int64)
+    )
     n_rows = min(len(inliers), _MAX_ROWS, _MAX_VALUES // layer.dim)
     chosen = np.sort(np.random.default_rng(0).choice(inliers, n_rows, replace=False))
     rows = as_tensor(flat[chosen]).cpu().double().numpy()
@@ -81,7 +83,7 @@ def nerve(
     data: Rows,
     topology: Topology,
     *,
-    outliers: ArrayLike = (),
+    outliers: ArrayLike | None = (),
     elevation: float = 44.0,
 ) -> Figure:
     """The rows of `data` [..., D], coloured by chart, under the nerve and its six shortest loops.
@@ -149,7 +151,7 @@ def angles(
     data: Rows,
     topology: Topology,
     *,
-    outliers: ArrayLike = (),
+    outliers: ArrayLike | None = (),
     uniform: bool = False,
     elevation: float = 44.0,
 ) -> Figure:
@@ -183,7 +185,11 @@ def angles(
 
 
 def coordinates(
-    layer: AtlasAutoencoder, data: Rows, *, outliers: ArrayLike = (), charts: Sequence[int] | None = None
+    layer: AtlasAutoencoder,
+    data: Rows,
+    *,
+    outliers: ArrayLike | None = (),
+    charts: Sequence[int] | None = None,
 ) -> Figure:
     """Each chart's rows in its first two coordinates, coloured by how far that chart alone misses them.
 
