@@ -49,13 +49,13 @@ def revive_on_sample(
 ) -> int:
     """`AtlasAutoencoder.revive`, once its arguments are checked. All ranks in `group` call it alike."""
     idle_charts, n_trained = _idle_rows(layer._chart_usage, group, sample.device)
-    # A layer that has been trained on next to nothing has only the sample to be judged by.
-    barely_trained = n_trained <= len(sample) and not layer._chart_usage.was_loaded
-    charts = idle_charts >= (0 if barely_trained else _wait_for_charts(layer, n_trained))
+    # A layer that has seen hardly more rows than the sample has learnt little, so nothing is waited for.
+    is_new = n_trained <= 2 * len(sample) and not layer._chart_usage.was_loaded
+    charts = idle_charts >= (0 if is_new else _wait_for_charts(layer, n_trained))
     features = None
     if layer.dictionary is not None:
         idle_features, n_trained = _idle_rows(layer._feature_usage, group, sample.device)
-        features = idle_features >= (0 if barely_trained else _wait_for_features(layer, n_trained))
+        features = idle_features >= (n_trained if is_new else _wait_for_features(layer, n_trained))
     return _revive(layer, sample, charts, features, optimizer, seed)
 
 

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._modes import traced
 from fastatlas.layer.ranks import mean_over
 from fastatlas.layer.staleness import Snapshot
 from fastatlas.layer.state import refuse_rounded
+from fastatlas.layer.untouched import has_values
 from fastatlas.ops import backends
 from fastatlas.ops._track import LOCK, TRACK, TrackCall
 
@@ -192,7 +192,7 @@ class OverlapTracker(nn.Module):
 
     @contextlib.contextmanager
     def _while_layer_is_cast(self) -> Iterator[None]:
-        """A cast changes the weights' checksum. So compare it before the cast, and take it anew afterwards."""
+        """A cast changes the weights' checksum. So compare it before, and take it anew afterwards."""
         was_stale = self._is_stale()
         yield
         if was_stale:
@@ -273,7 +273,7 @@ class OverlapTracker(nn.Module):
         self._unpack(state)
         self._was_discarded = False
         self._snapshot = self._current_snapshot()  # the layer's weights are loaded before its tracker
-        if not traced([self._count]) and not self._count.is_meta and self._count < 0:
+        if has_values(self._count) and self._count < 0:
             self._discard()
 
     def _move(self, device: torch.device) -> None:

@@ -10,18 +10,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fastatlas._modes import traced
-
 _METADATA_KEY = "random_weights_checksum"
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether all of this tensor can be read here: it is not sharded, fake or on the meta device."""
+    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
 
 
 def checksum(weights: Iterable[Tensor]) -> Tensor | None:
     """One integer for each weight, on the weights' device. It changes if any value is changed or moved.
 
-    The result is None if a weight's values cannot be read here, as when it is sharded or on the meta device.
+    The result is None if a weight's values cannot be read here.
     """
     weights = list(weights)
-    if not weights or traced(weights) or any(weight.is_meta for weight in weights):
+    if not weights or not all(map(has_values, weights)):
         return None
     totals = []
     for weight in weights:

@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.layer import distributed_checks
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     command = [sys.executable, "-m", distributed_checks.__name__]
     ranks = [

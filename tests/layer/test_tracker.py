@@ -8,7 +8,7 @@ from tests.layer.helpers import assert_near, backends, make, overlap_of, routing
 
 
 def factor_for(count, n_rows, momentum):
-    """Scales `count` old rows so that, beside `n_rows` new ones, their share is at most what momentum leaves."""
+    """Scales `count` old rows to at most the share that momentum leaves them beside `n_rows` new ones."""
     share = (1 - (momentum or 0)) ** (n_rows / 256)
     return 1 if share == 1 or not count else min(1, share * n_rows / (1 - share) / count)
 
