@@ -56,19 +56,20 @@ class Layout:
         shapes = [(len(cells), cells[0]) for cells in rows if any(map(is_number, cells))]
         self.width = Counter(width for width, _ in shapes).most_common(1)[0][0] if shapes else 0
         firsts = [cell for width, cell in shapes if width == self.width and not cell.startswith("#")]
+        # Whether rows start with a label of text. A few such cells may be titles or faults.
         self._starts_with_text = sum(not is_number(cell) for cell in firsts) > len(firsts) / 10 or not firsts
 
         self.lines, self.start, self.header = lines, 0, list[str]()
-        for number, cells in self.rows():
-            starts_right, is_whole = self._starts_with_text or is_number(cells[0]), len(cells) == self.width
-            if ((starts_right or is_whole) and any(map(is_number, cells))) or all(
-                map(MISSING.fullmatch, cells)
-            ):
-                self.start = self.start or number  # a row, if perhaps a faulty one
-                if starts_right and is_whole:
-                    break
-            else:
+        for number, cells in self.rows():  # until one is surely a row
+            is_whole = len(cells) == self.width
+            has_values = any(map(is_number, cells)) and (is_whole or self._starts_with_text)
+            is_sure = is_number(cells[0]) or (has_values and is_whole and self._starts_with_text)
+            if is_sure or has_values or all(map(MISSING.fullmatch, cells)):
+                self.start = self.start or number
+            else:  # text, and so what came before it was a title
                 self.start, self.header = 0, cells
+            if is_sure:
+                break
         if not self.start:
             raise ValueError("the file has no rows: expected lines of numbers, and found none")
         comment = _split(lines[self.start - 1].removeprefix("#"), self.delimiter)  # numpy.savetxt's header

@@ -1,9 +1,12 @@
 """Numbers in a table that may be no data: a header above them, row labels beside them, a total below."""
 
+import re
+
 import numpy as np
 from numpy.typing import NDArray
 
 _FEW_ROWS = 10  # in which any pattern may well be chance
+_TIME = re.compile(r"(?i)t|(time|date|frame|index|id)(stamp|s)?([\W_].*)?")  # such as "Time (s)"
 
 
 def counts(numbers: list[str]) -> bool:
@@ -30,18 +33,23 @@ def stands_apart(table: NDArray[np.float64]) -> bool:
     return only_first or bool(in_order[0] and far_off)
 
 
-def starts_with_labels(table: NDArray[np.float64]) -> bool:
-    """Whether the first column holds integers that count up, all differ, or drown fractions beside them."""
+def starts_with_labels(table: NDArray[np.float64], name: str) -> bool:
+    """Whether the first column, which is called `name`, looks like row labels, an index or a time."""
     labels, rest = table[:, 0], table[:, 1:]
-    if len(table) <= _FEW_ROWS or not rest.size or (labels % 1).any():
+    if len(table) <= _FEW_ROWS or not rest.size:
+        return False
+    drowns = labels.var() > 100 * rest.var(0).sum()
+    if (np.diff(labels) > 0).all() and (drowns or _TIME.fullmatch(name)):
+        return True
+    if (labels % 1).any():
         return False
     integers = [column for column in rest.T[:3] if not (column % 1).any()]
     is_grid = any(np.mean(np.diff(column) == 0) > 0.75 for column in integers)
-    count_up = np.mean(np.diff(labels) == 1) > 0.75 and not is_grid
-    others_differ = sum(len(np.unique(column)) == len(table) for column in integers) == len(rest.T[:3])
-    differ = len(np.unique(labels)) == len(table) and not others_differ
-    drown = (rest % 1).any() and labels.var() > 100 * rest.var(0).sum()
-    return bool(count_up or differ or drown)
+    counts_up = np.mean(np.diff(labels) == 1) > 0.75 and not is_grid
+    # Large integers all differ by chance, and then so do those of about that size beside them.
+    alike = [len(np.unique(each)) == len(each) and np.ptp(each) < 10 * np.ptp(labels) for each in integers]
+    all_differ = len(np.unique(labels)) == len(labels) and sum(alike) < len(rest.T[:3])
+    return bool(counts_up or all_differ or (drowns and (rest % 1).any()))
 
 
 def ends_with_total(table: NDArray[np.float64]) -> bool:

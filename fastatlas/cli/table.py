@@ -187,8 +187,8 @@ def read_table(path: Path, options: TextOptions) -> tuple[NDArray[np.float64], l
         in_doubt = False
     if choose is None:
         place, ask = _place(columns[0], names), _ASK.format(columns[0] + 2, columns[0] + 1)
-        if suspects.starts_with_labels(table):
-            raise ValueError(f"{place} holds integers that look like row labels. {ask}")
+        if suspects.starts_with_labels(table, names[columns[0]]):
+            raise ValueError(f"{place} holds values that look like row labels. {ask}")
         if len(table) > 2 and (np.diff(table[:, 0]) > 0).all():
             notes.append(f"The values in {place} all rise, and were kept. {ask}")
     if in_doubt and (counts or suspects.stands_apart(table)):
@@ -201,5 +201,5 @@ def read_table(path: Path, options: TextOptions) -> tuple[NDArray[np.float64], l
     if layout.header:
         notes.insert(0, f"The data starts at line {layout.start}; what is above was taken for a header.")
     if passed := len(layout.lines) - layout.start - len(table):
-        notes.append(f"{passed:,} line(s) among the data are blank, a comment or the header again: no rows.")
+        notes.append(f"{passed:,} line(s) among the data are blank, comments or headers, and not rows.")
     return table, notes

@@ -13,6 +13,7 @@ from fastatlas.geometry.kmeans import usual_temperature
 from fastatlas.geometry.neighbours import NEIGHBOURS, find_neighbours, gap_fillers
 from fastatlas.geometry.pieces import join
 from fastatlas.layer import OverlapTracker
+from fastatlas.layer.gates import n_tracked_charts
 from fastatlas.ops._gate import weigh
 from fastatlas.topology.plateaus import FLOOR
 from fastatlas.topology.reading import Filtration
@@ -106,6 +107,6 @@ def filtration(rows: Tensor, cover: Cover | OffsetCover, backend: str, top_k: in
     gate = Gate(cover.centres.float(), offsets, rows.new_tensor(cover.temperature))
     tracker = OverlapTracker(len(cover.centres), backend=backend, device=rows.device)
     for block in row_blocks(rows, len(cover.centres)):
-        alpha, charts, *_ = weigh(block, gate, top_k, backend)
+        alpha, charts, *_ = weigh(block, gate, n_tracked_charts(len(cover.centres), top_k), backend)
         tracker.update(alpha, charts=charts)
     return Filtration(tracker.compute(), FLOOR)

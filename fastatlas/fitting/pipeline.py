@@ -164,6 +164,6 @@ def _overlaps(layer: AtlasAutoencoder, batches: Iterable[Tensor]) -> OverlapTrac
     tracker = OverlapTracker(layer.n_charts, backend=layer.backend, device=layer.scale.device)
     for batch in batches:
         for block in row_blocks(batch, layer.n_charts):
-            route = layer.route(block)
-            tracker.update(route.alpha, charts=route.charts)
+            alpha, charts = layer._overlap_weights(block)
+            tracker.update(alpha, charts=charts)
     return tracker

@@ -27,9 +27,8 @@ def _sample(layer: AtlasAutoencoder, data: Rows, outliers: ArrayLike | None) -> 
     flat, leading = flattened(layer, "data", data)
     if not leading or 0 in leading:
         raise ValueError(f"data must have a non-empty shape [..., {layer.dim}], got {[*leading, layer.dim]}")
-    inliers = np.delete(
-        np.arange(flat.shape[0]), np.asarray(() if outliers is None else outliers, dtype=np.int64)
-    )
+    left_out = np.asarray(() if outliers is None else outliers, dtype=np.int64)
+    inliers = np.delete(np.arange(flat.shape[0]), left_out)
     n_rows = min(len(inliers), _MAX_ROWS, _MAX_VALUES // layer.dim)
     chosen = np.sort(np.random.default_rng(0).choice(inliers, n_rows, replace=False))
     rows = as_tensor(flat[chosen]).cpu().double().numpy()

@@ -33,11 +33,28 @@ def test_demo_finds_the_torus():
     assert summary["unexplained_variance"] < 0.01 and summary["backend"] in ("cpu", "reference")
 
 
+@pytest.mark.slow
 def test_info_through_the_module():
     command = [sys.executable, "-m", "fastatlas", "info", "--json"]
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert set(report["backends"]) == {"triton", "cpu", "reference"}
     assert report["auto"]["cpu"] in run("info").stdout
+
+
+def test_info():
+    assert set(json.loads(run("info", "--json").stdout)["backends"]) == {"triton", "cpu", "reference"}
+
+
+def test_running_out_of_memory_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastatlas.fit", lambda *_, **__: bytearray(2**60))
+    assert "Error: out of memory" in fit(tmp_path).stderr
+
+
+def test_a_first_row_of_data_on_request(tmp_path):
+    np.savetxt(tmp_path / "rows.csv", [(0, 1), *CIRCLE], "%g", ",")
+    arguments = ("fit", tmp_path / "rows.csv", "--chart-dim", 1, "--steps", 0, "--json")
+    assert "--no-header" in run(*arguments).stderr
+    assert json.loads(run(*arguments, "--no-header").stdout)["n_rows"] == 601
 
 
 def test_fit_writes_everything(tmp_path):
@@ -62,6 +79,7 @@ def test_fit_writes_everything(tmp_path):
     assert summary["orientable"] is True and imread(out / "loop_angles.png").std() > 0
 
 
+@pytest.mark.slow
 def test_angles_that_are_spread_evenly(tmp_path):
     evenly = np.linspace(0, 2 * np.pi, 600, endpoint=False)
     crowded = evenly + 0.5 * np.sin(evenly)
@@ -77,6 +95,7 @@ def test_angles_that_are_spread_evenly(tmp_path):
     assert refused.exit_code == 2 and "needs --out" in refused.stderr
 
 
+@pytest.mark.slow
 def test_a_shape_with_no_loop_leaves_no_earlier_angles(tmp_path):
     for name in ("row_angles.npy", "loop_angles.png"):
         (tmp_path / name).write_text("old")
@@ -86,6 +105,7 @@ def test_a_shape_with_no_loop_leaves_no_earlier_angles(tmp_path):
     assert not list(tmp_path.glob("*angles*"))
 
 
+@pytest.mark.slow
 def test_too_many_loops_for_angles_do_not_cost_the_fit(tmp_path, monkeypatch):
     monkeypatch.setattr("fastatlas.analysis.angles.MAX_LOOPS", 0)
     assert "Note: no angles: angles are limited" in fit(tmp_path, "--out", tmp_path).stderr
@@ -134,6 +154,7 @@ def test_results_that_appear_meanwhile_are_kept(tmp_path):
         (ANGLES, (), ["rows.npy", "rank 1"]),
         (CIRCLE, ("--chart-dim", 5), ["chart_dim", "5"]),
         (CIRCLE, ("--top-k", 9, "--n-charts", 8), ["top_k"]),
+        (CIRCLE, ("--n-charts", 10**20), ["n_charts", "32,768"]),
         (CIRCLE, ("--device", "abacus"), ["--device"]),
     ],
 )
@@ -143,6 +164,7 @@ def test_bad_input_gets_a_message(tmp_path, rows, arguments, words):
     assert all(word in result.stderr.partition("Error: ")[2] for word in words), result.stderr
 
 
+@pytest.mark.slow
 def test_overwrite_spares_another_librarys_model_and_replaces_our_own(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     config = tmp_path / "out" / "layer" / "config.json"

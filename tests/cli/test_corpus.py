@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from fastatlas.cli.table import TextOptions, read_table
+from tests.fitting.helpers import slow_but_first
 
 N_ROWS = 40
 RNG = np.random.default_rng(7)
@@ -73,7 +74,7 @@ def test_pandas(tmp_path, kind, labels, stride):
         assert found == table.tolist(), (header, form)
 
 
-@pytest.mark.parametrize("kind", TABLES)
+@pytest.mark.parametrize("kind", slow_but_first(TABLES))
 def test_numpy(tmp_path, kind):
     path, names = tmp_path / "table.txt", headers(TABLES[kind].shape[1])["names"]
     for fmt, delimiter, comments, named in itertools.product(
@@ -112,3 +113,18 @@ def test_a_named_index_or_column_beside_numbered_ones(tmp_path, kind):
 def test_a_grid_is_not_taken_for_row_labels(tmp_path):
     frame = pd.DataFrame([(x, y, np.sin(x * y)) for y in range(8) for x in range(8)], columns=list("xyz"))
     assert read(tmp_path / "table.csv", frame.to_csv(index=False)) == frame.to_numpy().tolist()
+
+
+def test_a_time_or_an_index_beside_large_integers_is_asked_about(tmp_path):
+    path, times = tmp_path / "table.csv", np.arange(N_ROWS) / 30
+    large = pd.DataFrame(np.random.default_rng(0).integers(10**7, size=(N_ROWS, 3)), LABELS["shuffled"])
+    for text in (
+        pd.DataFrame(TABLES["floats"], times, list("xyz")).to_csv(index_label="Time (s)"),
+        pd.DataFrame(TABLES["floats"], 1000 * times).to_csv(header=False),
+        large.to_csv(header=False),
+    ):
+        with pytest.raises(ValueError, match=r"look like row labels.*--columns 2-"):
+            read(path, text)
+    assert read(path, large.to_csv(header=False, index=False)) == large.to_numpy().tolist()
+    curve = pd.DataFrame({"x": times, "y": np.sin(times)})
+    assert read(path, curve.to_csv(index=False)) == curve.to_numpy().tolist()

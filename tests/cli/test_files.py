@@ -167,6 +167,7 @@ def test_options_settle_what_the_file_cannot(tmp_path):
         ("My data\n1 2 3\n1 5 6\n7 8 9", "no name for 1 column"),
         (PLAIN * 4 + "-10,-4918.72", "the last row is the sum of the others"),
         (',x,y\na,1,2\n"b\nc",3,4', "line 3.*A cell in quotes must end on the line"),
+        ("1,2\n3,4\nx,y,z\n" + "5,6,8\n" * 4, "line 1, column 3 ?.* ragged row"),
         ("987;1.234", "line 1: the point in '1.234' .* --decimal"),
         ("x,y\n#DIV/0!,#DIV/0!\n" + PLAIN, "line 2, column 1 .* text '#DIV/0!'"),
         (",x,y,z\na,1,,\nb,1,2,3\nc,4,5,6", "line 2, column 3 .* missing"),

@@ -13,6 +13,7 @@ from benchmarks.topology.shapes import SHAPES, cloud
 from fastatlas import fit, plots
 from fastatlas.fitting import dataset
 from fastatlas.fitting.source import Source
+from tests.fitting.helpers import slow_but_first
 
 CIRCLE = cloud(SHAPES["circle"], 0, rows=400, dim=3)
 
@@ -76,7 +77,7 @@ def test_rows_that_float32_has_already_blurred_are_reported():
     ids=["near enough", "float64", "int64"],
 )
 @pytest.mark.parametrize(
-    "hold", [np.asarray, torch.from_numpy, pd.DataFrame, lambda rows: np.split(rows, 400)]
+    "hold", slow_but_first([np.asarray, torch.from_numpy, pd.DataFrame, lambda rows: np.split(rows, 400)])
 )
 def test_far_off_rows_keep_their_digits(rows, dtype, hold):
     result, x = quick(hold(rows)), torch.from_numpy(rows).to(dtype)
@@ -89,16 +90,18 @@ FRAME = pd.DataFrame(CIRCLE.astype(float), columns=list("xyz"))
 
 @pytest.mark.parametrize(
     "table",
-    [
-        FRAME,
-        FRAME.convert_dtypes(),
-        FRAME.map(decimal.Decimal),
-        FRAME.astype({"x": "category"}),
-        sparse.coo_matrix(CIRCLE),
-        sparse.csr_array(CIRCLE),
-        torch.from_numpy(CIRCLE).to_sparse(),
-        CIRCLE.astype(np.longdouble),
-    ],
+    slow_but_first(
+        [
+            FRAME,
+            FRAME.convert_dtypes(),
+            FRAME.map(decimal.Decimal),
+            FRAME.astype({"x": "category"}),
+            sparse.coo_matrix(CIRCLE),
+            sparse.csr_array(CIRCLE),
+            torch.from_numpy(CIRCLE).to_sparse(),
+            CIRCLE.astype(np.longdouble),
+        ]
+    ),
     ids=["frame", "nullable", "decimal", "category", "coo", "csr", "sparse tensor", "long double"],
 )
 def test_every_table_gives_the_same_fit_and_picture(table):
@@ -124,6 +127,7 @@ def test_data_that_is_mostly_one_row(share, copied, betti):
     assert result.unexplained_variance < 0.01
 
 
+@pytest.mark.slow
 def test_training_lowers_the_error_on_new_rows():
     rows = cloud(SHAPES["circle"], 0, rows=2500)
     new = torch.from_numpy(rows[2000:])
@@ -157,6 +161,7 @@ def test_a_sample_ignores_batching_and_knows_its_positions(n_rows, batch_rows, s
     assert len(set(split.positions)) == min(size, n_rows)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     st.integers(20, 80), st.integers(1, 4), st.integers(2, 80), st.sampled_from([None, 1, 2, 12]), st.data()

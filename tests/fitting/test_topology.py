@@ -9,6 +9,7 @@ from benchmarks.topology.noisy_shapes import NOISY, noisy_cloud
 from benchmarks.topology.shapes import SHAPES, cloud
 from fastatlas import AtlasAutoencoder, fit, read_topology
 from fastatlas.training import settings
+from tests.fitting.helpers import slow_but_first
 
 
 def fit_shape(name, steps=0, n_charts=None, top_k=None, **conditions):
@@ -18,15 +19,17 @@ def fit_shape(name, steps=0, n_charts=None, top_k=None, **conditions):
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [
-        ("figure-eight", {"rows": 1000}),
-        ("three Gaussians", {"rows": 2000, "outliers": 0.05}),
-        ("Klein bottle", {}),
-        ("uneven circle", {}),
-        ("sphere and circle", {"rows": 2000}),
-        ("sphere", {"rows": 2000, "noise": 0.2, "dim": 64}),
-        ("flat torus", {"top_k": 8}),
-    ],
+    slow_but_first(
+        [
+            ("figure-eight", {"rows": 1000}),
+            ("three Gaussians", {"rows": 2000, "outliers": 0.05}),
+            ("Klein bottle", {}),
+            ("uneven circle", {}),
+            ("sphere and circle", {"rows": 2000}),
+            ("sphere", {"rows": 2000, "noise": 0.2, "dim": 64}),
+            ("flat torus", {"top_k": 8}),
+        ]
+    ),
 )
 def test_known_shapes(name, options):
     topology = fit_shape(name, **options).topology
@@ -54,6 +57,7 @@ def test_a_rough_curve_in_many_dimensions():
     assert fit(rows, 1, steps=0, progress=False).topology.betti == (1, 1, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bent", [False, True])
 @pytest.mark.parametrize(
     ("name", "sigma"), [("circle", 0.3), ("linked circles", 0.1), ("sphere", 0.2), ("torus", 0.1)]
@@ -67,6 +71,7 @@ def test_noise_on_every_axis_and_the_saved_layer_shows_the_same(name, sigma, ben
     assert read_topology(layer.overlap.compute()).betti == shape.betti
 
 
+@pytest.mark.slow
 def test_new_rows_show_the_reported_shape():
     rows = torch.from_numpy(cloud(SHAPES["torus"], 0, rows=8000, noise=0.2, dim=32))
     layer = fit(rows[:4000], 2, steps=20, progress=False).layer
@@ -75,17 +80,23 @@ def test_new_rows_show_the_reported_shape():
     assert read_topology(layer.overlap.compute()).betti == (1, 2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "sigma"), [("eyeglasses", 0.3), ("linked circles", 0.3), ("circle", 1.0)])
 def test_what_noise_hides_is_not_marked_reliable(name, sigma):
     topology = fit(noisy_cloud(NOISY[name], 0, sigma), 1, steps=0, progress=False).topology
     assert topology.betti == NOISY[name].betti or not topology.reliable
 
 
+@pytest.mark.slow
 def test_shuffled_columns_give_no_reliable_loop():
     rows = np.random.default_rng(0).permuted(noisy_cloud(NOISY["torus"], 0, 0.1), axis=0)
     topology = fit(rows, 2, steps=0, progress=False).topology
     assert not topology.reliable
     assert "can hide a loop" in " ".join(topology.warnings)
+
+
+def test_a_noisy_ring_in_many_dimensions():
+    assert fit(noisy_cloud(NOISY["circle"], 0, 0.2), 1, steps=0, progress=False).topology.betti == (1, 1, 0)
 
 
 def test_a_few_dozen_rows():
@@ -108,6 +119,7 @@ def test_far_pieces_are_read_at_their_own_scale(apart, radius):
     assert topology.margin > 1.5
 
 
+@pytest.mark.slow
 def test_a_far_piece_may_be_sparser_and_noisier():
     rows = [cloud(SHAPES["circle"], 0, n, noise, dim=20) for n, noise in ((3000, 0.04), (600, 0.45))]
     result = fit(np.r_[rows[0], rows[1] + 5], 1, steps=0, progress=False)
@@ -120,6 +132,7 @@ def test_many_small_clusters():
     assert fit(rows, 2, steps=0, progress=False).topology.betti[0] == 40
 
 
+@pytest.mark.slow
 def test_a_wrong_chart_dim_is_not_marked_reliable():
     torus = fit(cloud(SHAPES["torus"], 0, rows=2000), 1, steps=0, progress=False).topology
     assert "Try chart_dim=2" in " ".join(torus.warnings)
@@ -146,13 +159,18 @@ def test_distances_are_not_taken_for_rows_in_silence():
         ("flat torus", {"rows": 2000, "n_charts": 5}, "n_charts"),
         ("torus", {"rows": 300}, "too few"),
         ("Klein bottle", {"rows": 500}, "too few"),
-        ("circle", {"rows": 500, "top_k": 1}, "top_k"),
     ],
 )
 def test_what_cannot_work_is_not_marked_reliable(name, options, advice):
     topology = fit_shape(name, **options).topology
     assert topology.reliable is False
     assert advice in " ".join(topology.warnings)
+
+
+@pytest.mark.parametrize(("name", "top_k"), [("circle", 1), ("flat torus", 2)])
+def test_a_small_top_k_shows_the_shape(name, top_k):
+    topology = fit_shape(name, top_k=top_k, rows=2000).topology
+    assert (topology.betti, topology.reliable) == (SHAPES[name].betti, True)
 
 
 def test_outliers_are_named_and_kept_out_of_w():
