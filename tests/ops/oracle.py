@@ -81,6 +81,11 @@ def truth(arguments, upstream, with_error=True, decoder_activation="relu"):
     return {name: torch.from_numpy(value) for name, value in out.items() if with_error or name != "error"}
 
 
+def on_grid(tensor, steps):
+    """Rounded to multiples of 1 / steps. Modest sums of products of such numbers are exact in float32."""
+    return (tensor * steps).round() / steps
+
+
 def distance(value, true):
     return float((value.detach().cpu().double() - true).norm())
 

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fastatlas import ops, reference
+from tests.ops.oracle import on_grid
 
 # (N, D, F, k): few rows and many; several blocks of columns; a feature in over 64 rows; k = F; k over 64.
 SHAPES = [(0, 5, 4, 2), (1, 1, 1, 1), (3, 140, 70, 4), (70, 3, 5, 5), (37, 21, 100, 3), (2, 4, 140, 70)]
@@ -81,7 +82,13 @@ def test_past_every_block_size(cpu_kernels, shape):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.tuples(*(st.integers(1, 4) | st.integers(1, most) for most in (150, 170, 200))), st.data())
 def test_any_shape(cpu_kernels, shape, data):
-    assert_parity(problem(*shape, data.draw(st.integers(1, shape[2]))), "cpu")
+    """Every sum is exact here, in any order. So the results are too, whatever the processor or the BLAS."""
+    inputs, upstream, top_k = problem(*shape, data.draw(st.integers(1, shape[2])))
+    inputs = [on_grid(tensor, steps) for tensor, steps in zip(inputs, (4, 16, 4, 4), strict=True)]
+    case = inputs, [on_grid(grad, 4) for grad in upstream], top_k
+    (indices, ours), (true_indices, true) = step(*case, "cpu"), truth(*case)
+    assert np.array_equal(indices, true_indices)
+    torch.testing.assert_close([result.double() for result in ours], true, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("output", [0, 1], ids=["y", "values"])

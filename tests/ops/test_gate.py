@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from fastatlas import ops, reference
+from tests.ops.oracle import distance, on_grid
 
 # (N, D, m, k): few rows and many; small D; more than one block of depth, of charts and of parts; k = m.
 SHAPES = [
@@ -93,7 +94,25 @@ def test_past_every_block_size(cpu_kernels, shape):
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.tuples(*(st.integers(1, 4) | st.integers(1, most) for most in (150, 70, 200))), st.data())
 def test_any_shape(cpu_kernels, shape, data):
-    assert_parity(problem(*shape, data.draw(st.none() | st.integers(1, shape[2]))), "cpu")
+    """A tiny result can cancel, and PyTorch's error on it is luck. So this bound does not consult PyTorch.
+
+    The logits are exact. What remains is the rounding of each later sum, which is in proportion to the root
+    sum of squares of its terms. That equals the sum's own size on average, but does not shrink by chance.
+    """
+    inputs, upstream, top_k = problem(*shape, data.draw(st.none() | st.integers(1, shape[2])))
+    x, weight, _ = inputs = [on_grid(tensor, 16) for tensor in inputs]
+    charts, ours = step(inputs, upstream, top_k, "cpu")
+    true_charts, true = truth(inputs, upstream, top_k)
+    assert charts is None if top_k is None else np.array_equal(charts, true_charts)
+
+    alpha, g = true[0].float(), upstream.abs()
+    terms = alpha * (g + (alpha * g).sum(1, keepdim=True))  # the two terms of a logit's gradient
+    squares = torch.zeros(len(x), len(weight)).scatter(1, torch.tensor(true_charts), terms.square())
+    sums_of_squares = alpha.square(), squares @ weight.square(), squares.T @ x.square(), squares.sum(0)
+    for found, expected, summed in zip(ours, true, sums_of_squares, strict=True):
+        size = max(expected.norm(), summed.sum().sqrt())
+        assert found.shape == expected.shape
+        assert distance(found, expected) <= 4 * torch.finfo(torch.float32).eps * size
 
 
 @pytest.mark.parametrize("n_rows", [2, 70])

@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.ops.oracle import INPUTS, assert_parity, call, problem, step, truth
+from tests.ops.oracle import INPUTS, assert_parity, call, distance, on_grid, problem, step, truth
 
 # (N, D, m, d, k): sizes that fit no tile, and one that fits them all.
 RAGGED = [
@@ -38,7 +38,7 @@ PATHS = [(20, 20, 3, 4), (3, 21, 3, 5), (20, 3, 3, 2)]
 def exact_problem(*shape):
     """Sums are exact, so a tiny result cannot fail on one unlucky entry."""
     arguments, upstream = problem(*shape, grid=True)
-    arguments["alpha"] = (arguments["alpha"] * 4).round() / 4
+    arguments["alpha"] = on_grid(arguments["alpha"], 4)
     return arguments, upstream
 
 
@@ -82,6 +82,15 @@ def test_past_every_block_size(cpu_kernels, shape):
 @pytest.mark.parametrize("shape", [(16384, 1, 2), (2, 4096, 1), (5, 4096, 1), (5, 2, 128)], ids=str)
 def test_at_the_limits(cpu_kernels, n_rows, shape):
     assert_parity(*problem(n_rows, *shape, grid=True), "cpu")
+
+
+@pytest.mark.parametrize("n_rows", [2, 5])
+def test_sums_over_the_widest_rows_are_within_two_roundings(cpu_kernels, n_rows):
+    """That is what `assert_parity` would allow beside an exact BLAS, so it holds beside any."""
+    arguments, upstream = problem(n_rows, 16384, 1, 2, grid=True)
+    ours = step(arguments, upstream, backend="cpu")
+    for name, true in truth(arguments, upstream).items():
+        assert distance(ours[name], true) <= 2 * torch.finfo(torch.float32).eps * true.norm(), name
 
 
 @pytest.mark.parametrize("chart_dim", [1, 2, 3, 4, 8, 16])

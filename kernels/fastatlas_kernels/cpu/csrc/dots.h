@@ -25,6 +25,10 @@ struct Nearness {
   static INLINE Vec step(Vec sum, Vec in, Vec weight) { return sum + weight * (in - weight); }
 };
 
+// The columns in one partial sum. Rounding error grows with a sum's length, and each stage ends with a
+// reduction across lanes, so a shorter stage is more accurate and a little slower.
+constexpr Index kDotStage = 128 * kLanes;
+
 // kLanes / kOuts rows from `row` on, against all the weights. Each sum has the same bits for any kOuts.
 template <class Rule, int kOuts, class Item>
 __attribute__((noinline)) void dot_rows(const Dots job, Index row, const Block<Item> weights,
@@ -35,14 +39,15 @@ __attribute__((noinline)) void dot_rows(const Dots job, Index row, const Block<I
   // Past the last row or output, the last one is computed again.
   const float* ins[kRows];
   UNROLL for (int r = 0; r < kRows; ++r) ins[r] = job.ins.row(row + min(r, n_rows - 1));
-  const auto block = [&](Index out, Index n_outs) INLINE_LAMBDA {
-    const Item* first = weights.row(out);
+  // Lane r * kOuts + o of the result is row r's sum against output `out` + o, over one stage of the columns.
+  const auto sum_stage = [&](Index out, Index n_outs, Index column) INLINE_LAMBDA {
+    const Item* first = weights.row(out) + column;
     Vec parts[kLanes] = {};
-    each_vector(weights.n_columns, [&](Index i, Index count) INLINE_LAMBDA {
+    each_vector(min(kDotStage, weights.n_columns - column), [&](Index i, Index count) INLINE_LAMBDA {
       next.weights.fetch(kRows > 1 ? 2 : kOuts);
       if constexpr (kRows > 1) next.rows.fetch(2);
       Vec in[kRows];
-      UNROLL for (int r = 0; r < kRows; ++r) in[r] = in_register(load_first(ins[r] + i, count));
+      UNROLL for (int r = 0; r < kRows; ++r) in[r] = in_register(load_first(ins[r] + column + i, count));
       UNROLL for (int o = 0; o < kOuts; ++o) {
         Vec weight = load_first(first + min(o, n_outs - 1) * weights.stride + i, count);
         if constexpr (kRows > 1) weight = in_register(weight);
@@ -50,8 +55,14 @@ __attribute__((noinline)) void dot_rows(const Dots job, Index row, const Block<I
             Rule::step(parts[r * kOuts + o], in[r], weight);
       }
     });
+    return sum_each(parts);
+  };
+  const auto block = [&](Index out, Index n_outs) INLINE_LAMBDA {
+    Vec total = sum_stage(out, n_outs, 0);
+    for (Index column = kDotStage; column < weights.n_columns; column += kDotStage)
+      total += sum_stage(out, n_outs, column);
     alignas(64) float sums[kLanes];
-    store(sums, sum_each(parts));
+    store(sums, total);
     float* to = job.to + row * job.row_stride + out * job.out_stride;
     if (kRows == 1 && job.out_stride == 1)
       store_first(to, load(sums), n_outs);
