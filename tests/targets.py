@@ -18,6 +18,29 @@ class Target(NamedTuple):
         return self == ("triton", "cpu")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_on_triton: `slow` on the Triton backend, and quick on others")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` deselects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_on_triton"):
+            parameters = item.callspec.params
+            if parameters.get("kernels", parameters.get("fused")) == "triton":
+                item.add_marker(pytest.mark.slow)
+
+
+def slow_on_triton(*values):
+    """One case of a parametrised test, which takes seconds in Triton's interpreter."""
+    return pytest.param(*values, marks=pytest.mark.slow_on_triton)
+
+
+def slow(*values):
+    """One slow case of a parametrised test."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def triton_target():
     if importlib.util.find_spec("triton") is None:

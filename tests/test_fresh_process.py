@@ -59,6 +59,7 @@ def test_every_public_name_has_a_program():
     assert set(fastatlas.__all__) <= set(re.findall(r"fastatlas\.(\w+)", " ".join(PROGRAMS.values())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_it_runs(name, tmp_path):
     command = [sys.executable, "-c", START + PROGRAMS[name]]
@@ -66,6 +67,7 @@ def test_it_runs(name, tmp_path):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_the_interpreter_as_it_comes_is_not_trusted_with_bfloat16(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")

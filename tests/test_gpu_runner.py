@@ -17,6 +17,7 @@ def statuses(folder):
     return [json.loads(line)["status"] for line in (folder / "checks.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_failed_or_dead_worker_is_replaced(tmp_path):
     tasks = {"a": os.getpid, "b": os.getpid, "raises": partial(int, "x"), "c": os.getpid}
     tasks |= {"dies": partial(os._exit, 1), "d": os.getpid}
@@ -25,12 +26,14 @@ def test_a_failed_or_dead_worker_is_replaced(tmp_path):
     assert pids["a"] == pids["b"] != pids["c"] != pids["d"]
 
 
+@pytest.mark.slow
 def test_the_deadline_ends_a_check(tmp_path):
     part = Part("test", tmp_path, time.monotonic() + 0.5, rehearse=False)
     assert part.run({"hangs": partial(time.sleep, 3600), "waits": os.getpid}, workers=1) == {}
     assert statuses(tmp_path) == ["unfinished"] * 2
 
 
+@pytest.mark.slow
 def test_a_later_call_runs_only_what_failed_or_was_left(tmp_path):
     part = Part("test", tmp_path, time.monotonic() + 300, rehearse=False)
     first = part.run({"a": os.getpid, "b": partial(int, "x")})
@@ -47,6 +50,7 @@ def needs_the_whole_gpu(tried):
     return "alone"
 
 
+@pytest.mark.slow
 def test_a_check_that_runs_out_of_memory_is_tried_alone(tmp_path):
     part = Part("test", tmp_path, time.monotonic() + 300, rehearse=False)
     results = part.run(

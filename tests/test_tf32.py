@@ -69,6 +69,7 @@ def test_fit_and_the_stream_that_it_reads(switch_on):
     assert seen == {"tf32"} == {torch.backends.cuda.matmul.fp32_precision}
 
 
+@pytest.mark.slow
 def test_check_parity_under_another_default_device():
     layer = placed()
     expected = fastatlas.check_parity(layer, ROWS[:9])

@@ -85,6 +85,7 @@ def test_autocast(fused, top_k, x_dtype):
         torch.testing.assert_close(given[name].grad, expected[name].to(given[name].dtype), rtol=0, atol=0)
 
 
+@pytest.mark.slow_on_triton
 @both_forms
 @pytest.mark.parametrize("with_error", [False, True])
 def test_opcheck_mix(fused, top_k, with_error):
@@ -101,6 +102,7 @@ def test_opcheck_overlap(fused):
     }
 
 
+@pytest.mark.slow_on_triton
 @both_forms
 def test_one_compilation_serves_every_number_of_rows(fused, top_k):
     def loss(arguments):

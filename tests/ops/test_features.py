@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from fastatlas import ops, reference
 from tests.ops.oracle import on_grid
+from tests.targets import slow
 
 # (N, D, F, k): few rows and many; several blocks of columns; a feature in over 64 rows; k = F; k over 64.
 SHAPES = [(0, 5, 4, 2), (1, 1, 1, 1), (3, 140, 70, 4), (70, 3, 5, 5), (37, 21, 100, 3), (2, 4, 140, 70)]
-LARGE = [(600, 800, 200, 8), (5, 130, 70_000, 32), (3000, 40, 6, 3)]
+LARGE = [(600, 800, 200, 8), slow((5, 130, 70_000, 32)), (3000, 40, 6, 3)]
 
 
 def problem(n_rows, dim, n_features, top_k, dtype=torch.float32, device="cpu"):

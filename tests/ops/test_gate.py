@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 from fastatlas import ops, reference
 from tests.ops.oracle import distance, on_grid
+from tests.targets import slow, slow_on_triton
 
 # (N, D, m, k): few rows and many; small D; more than one block of depth, of charts and of parts; k = m.
 SHAPES = [
@@ -25,8 +26,8 @@ LARGE = [
     (700, 3, 70, None),
     (1100, 70, 130, None),
     (600, 800, 200, 8),
-    (7, 500, 32768, 8),
-    (300, 9, 32768, 4),
+    slow((7, 500, 32768, 8)),
+    slow((300, 9, 32768, 4)),
 ]
 
 
@@ -116,7 +117,7 @@ def test_any_shape(cpu_kernels, shape, data):
 
 
 @pytest.mark.parametrize("n_rows", [2, 70])
-@pytest.mark.parametrize("top_k", [1, 7, 70])
+@pytest.mark.parametrize("top_k", [1, 7, slow_on_triton(70)])
 def test_the_lower_index_wins_a_tie(kernels, n_rows, top_k):
     """Small integers make exact logits, with many ties, zeros of both signs, and charts ruled out."""
     x, weight = (torch.randint(-1, 2, (size, 2)).float().to(kernels.device) for size in (n_rows, 130))

@@ -6,17 +6,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.ops.oracle import INPUTS, assert_parity, call, distance, on_grid, problem, step, truth
+from tests.targets import slow_on_triton
 
 # (N, D, m, d, k): sizes that fit no tile, and one that fits them all.
 RAGGED = [
     (1, 1, 1, 1, None),
     (3, 100, 2, 12, None),
     (70, 3, 5, 2, None),
-    (131, 67, 3, 17, None),
     (64, 64, 4, 16, None),
     (70, 3, 5, 2, 2),
-    (90, 70, 6, 12, 3),
 ]
+RAGGED_LARGER = [(131, 67, 3, 17, None), (90, 70, 6, 12, 3)]
 # Past each blocking of the C++ kernels: fused tiles, encoder passes, panels of codes, cut runs of tiles;
 # then few rows with blocks of weights, unused and repeated charts; then small D with stages of charts.
 LARGE = [
@@ -42,7 +42,7 @@ def exact_problem(*shape):
     return arguments, upstream
 
 
-@pytest.mark.parametrize("shape", RAGGED, ids=str)
+@pytest.mark.parametrize("shape", RAGGED + RAGGED_LARGER, ids=str)
 @pytest.mark.parametrize("activation", ["relu", "identity"])
 def test_reference_is_the_method(shape, activation):
     arguments, upstream = problem(*shape, dtype=torch.float64)
@@ -51,7 +51,7 @@ def test_reference_is_the_method(shape, activation):
     torch.testing.assert_close(results, truth(arguments, upstream, decoder_activation=activation))
 
 
-@pytest.mark.parametrize("shape", RAGGED, ids=str)
+@pytest.mark.parametrize("shape", [*RAGGED, *map(slow_on_triton, RAGGED_LARGER)], ids=str)
 @pytest.mark.parametrize("activation", ["relu", "identity"])
 @pytest.mark.parametrize("with_error", [False, True])
 def test_float32(kernels, shape, activation, with_error):
@@ -63,7 +63,7 @@ def test_float32(kernels, shape, activation, with_error):
     "shape", [(70, 67, 3, 12), (50, 3, 4, 2), (70, 40, 5, 8, 2), (3, 67, 9, 12), (3, 40, 20, 8, 2)], ids=str
 )
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("grid", [False, True])
+@pytest.mark.parametrize("grid", [slow_on_triton(False), True])
 def test_16_bit(fused, shape, dtype, grid):
     assert_parity(*problem(*shape, dtype=dtype, device=fused.device, grid=grid), fused.backend)
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from fastatlas import ops, reference
 from fastatlas.ops._overlap import overlap_sum
+from tests.targets import slow_on_triton
 
 
 def check(alpha, backend, tolerance=4 * 2**-23):
@@ -24,7 +25,9 @@ def check(alpha, backend, tolerance=4 * 2**-23):
     np.testing.assert_allclose(grad.cpu().double(), true, rtol=rtol)
 
 
-@pytest.mark.parametrize("shape", [(0, 3), (1, 1), (5, 2), (300, 33), (130, 70)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(0, 3), (1, 1), (5, 2), slow_on_triton((300, 33)), slow_on_triton((130, 70))], ids=str
+)
 def test_ragged(kernels, shape):
     check((3 * torch.randn(shape)).softmax(1).to(kernels.device), kernels.backend)
 

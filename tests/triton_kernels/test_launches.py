@@ -6,6 +6,7 @@ from torch.profiler import profile, record_function
 
 from fastatlas import AtlasAutoencoder, atlas_loss
 from fastatlas.ops._track import TrackCall, _track
+from tests.targets import slow
 
 jit = pytest.importorskip("triton.runtime.jit")
 
@@ -56,7 +57,7 @@ def launches(triton_target, monkeypatch):
     return of
 
 
-@pytest.mark.parametrize("mode", ["float32", "bfloat16", "autocast"])
+@pytest.mark.parametrize("mode", [slow("float32"), slow("bfloat16"), "autocast"])
 @pytest.mark.parametrize(
     ("n_rows", "dim", "mix"),
     [(1, 20, ["encode", "decode"]), (40, 20, ["encode", "decode"]), (40, 3, ["small_forward"])],

@@ -15,6 +15,7 @@ from benchmarks.gpu.cases import Case, check_mix, check_overlap, make_inputs, st
 from fastatlas_kernels import triton as kernels
 from fastatlas_kernels.triton import config, dense, mix, routed
 from fastatlas_kernels.triton.config import Tile
+from tests.targets import slow
 from tests.triton_kernels.interpreter import mend
 
 DEVICE = "cpu" if kernels.INTERPRETED else "cuda"
@@ -49,12 +50,13 @@ def changed(kernel, **fields):
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("with_error", [False, True])
-@pytest.mark.parametrize(("dtype", "chart_dim"), [("bfloat16", 12), ("float16", 40), ("float32", 3)])
+@pytest.mark.parametrize(("dtype", "chart_dim"), [("bfloat16", 12), slow("float16", 40), slow("float32", 3)])
 def test_dense_forms(form, with_error, dtype, chart_dim):
     with changed("forward", programs=FORMS[form]):
         check_mix(make_inputs(Case(67, 70, 3, chart_dim, None, dtype, with_error), DEVICE))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not kernels.INTERPRETED, reason="another card's tiles need not fit this one")
 @pytest.mark.parametrize("arch", TABLES[1:])
 @pytest.mark.parametrize(
@@ -78,8 +80,10 @@ def test_bias_by_dot(relu, with_error):
         check_mix(make_inputs(Case(40, 20, 3, 5, None, "float32", with_error, relu), DEVICE))
 
 
-@pytest.mark.parametrize("with_error", [False, True])
-@pytest.mark.parametrize(("dtype", "relu"), [("bfloat16", True), ("float16", False), ("float32", True)])
+@pytest.mark.parametrize("with_error", [slow(False), True])
+@pytest.mark.parametrize(
+    ("dtype", "relu"), [("bfloat16", True), slow("float16", False), slow("float32", True)]
+)
 def test_the_sweeps_switches(with_error, dtype, relu):
     once = {"chosen": True, "rows": 32, "cols": 32, "charts": 4, "programs": 4, "bias_by_dot": relu}
     with changed("forward", programs=1, ahead=True), changed("backward_once", **once):
@@ -107,7 +111,7 @@ def test_few_rows(n_rows, top_k):
 
 @pytest.mark.parametrize(
     ("dim", "chart_dim", "dtype"),
-    [(1, 1, "float32"), (3, 2, "bfloat16"), (4, 4, "float32"), (8, 2, "float16")],
+    [(1, 1, "float32"), (3, 2, "bfloat16"), slow(4, 4, "float32"), slow(8, 2, "float16")],
 )
 def test_small_path(dim, chart_dim, dtype):
     inputs = make_inputs(Case(35, dim, 19, chart_dim, None, dtype, with_error=dim != 4), DEVICE)
@@ -143,7 +147,8 @@ def test_nan_stays_in_its_row_and_inference_matches_training(case):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "chart_dim", "relu"), [("bfloat16", 16, True), ("float16", 20, False), ("float32", 3, True)]
+    ("dtype", "chart_dim", "relu"),
+    [("bfloat16", 16, True), slow("float16", 20, False), slow("float32", 3, True)],
 )
 @pytest.mark.parametrize("with_error", [False, True])
 def test_routed_in_several_bands(dtype, chart_dim, relu, with_error, monkeypatch):
@@ -151,6 +156,7 @@ def test_routed_in_several_bands(dtype, chart_dim, relu, with_error, monkeypatch
     check_mix(make_inputs(Case(12, 150, 3, chart_dim, 3, dtype, with_error, relu), DEVICE))
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.sampled_from([0, 1, 15, 16, 17, 32, 50]), min_size=1, max_size=4).filter(any),
     st.sampled_from([1, 3, 1000]),
@@ -165,8 +171,8 @@ def test_routed_charts_of_any_size(counts, programs):
         check_mix(inputs)
 
 
-@pytest.mark.parametrize("index", [-1, 3, 2**16, 2**32 + 1, -(2**63)])
-@pytest.mark.parametrize("n_bad", [1, 35])
+@pytest.mark.parametrize("index", [-1, 3, slow(2**16), slow(2**32 + 1), slow(-(2**63))])
+@pytest.mark.parametrize("n_bad", [1, slow(35)])
 def test_a_chart_out_of_range_makes_only_its_row_nan(index, n_bad):
     inputs = make_inputs(Case(40, 16, 3, 4, 2, with_error=True), DEVICE)
     inputs.alpha[:n_bad, 0] = 0
@@ -182,7 +188,7 @@ def test_a_chart_out_of_range_makes_only_its_row_nan(index, n_bad):
 
 
 @pytest.mark.parametrize(
-    ("n_rows", "n_charts", "programs"), [(1, 1, 512), (600, 5, 1), (600, 5, 512), (40, 70, 512)]
+    ("n_rows", "n_charts", "programs"), [(1, 1, 512), (600, 5, 1), (600, 5, 512), slow(40, 70, 512)]
 )
 def test_overlap_slices_and_tiles(n_rows, n_charts, programs):
     generator = torch.Generator().manual_seed(0)
@@ -208,7 +214,7 @@ def test_the_sweep_rewrites_one_entry_of_one_table(tmp_path):
     assert config.read_table(path, "sm_90") == config.table("sm_90")
 
 
-@pytest.mark.parametrize("top_k", [None, 2])
+@pytest.mark.parametrize("top_k", [None, slow(2)])
 def test_inference_in_waves_of_rows(top_k, monkeypatch):
     inputs = make_inputs(Case(300, 9, 3, 16, top_k, with_error=True), DEVICE)
     expected = cases.forward(inputs)[:2]
