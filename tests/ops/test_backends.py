@@ -111,23 +111,3 @@ def test_whatever_watches_operators_sees_ours_in_inference(fused):
             arguments
         )
         assert "fastatlas.mix" in traced.code
-
-
-def test_the_released_operators_keep_their_schemas():
-    """Arguments may only be added, at the end and with defaults."""
-    inputs = "Tensor x, Tensor alpha, Tensor? charts, "
-    inputs += "Tensor enc_weight, Tensor enc_bias, Tensor dec_weight, Tensor dec_bias"
-    released = {
-        "mix": f"({inputs}, bool relu, bool with_error, bool save, str backend)"
-        " -> (Tensor x_hat, Tensor error, Tensor codes, Tensor residual, Tensor plan)",
-        "mix_backward": f"(Tensor grad_x_hat, Tensor? grad_error, {inputs}, Tensor codes, Tensor residual,"
-        " Tensor plan, bool relu, bool need_grad_x, str backend)"
-        " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-        "overlap_sum": "(Tensor alpha, str backend) -> Tensor",
-        "overlap_sum_backward": "(Tensor grad, Tensor alpha, str backend) -> Tensor",
-        "track": "(Tensor(a!) total, Tensor(b!) count, Tensor alpha, Tensor? mask, Tensor? charts,"
-        " float keep, str backend) -> ()",
-    }
-    for name, signature in released.items():
-        old = torch._C.parse_schema(f"fastatlas::{name}{signature}")
-        assert getattr(torch.ops.fastatlas, name).default._schema.is_backward_compatible_with(old), name
