@@ -1,27 +1,24 @@
 """The training loop."""
 
-import contextlib
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm.auto import tqdm
 
 from fastatlas._modes import evaluating
-from fastatlas.layer import AtlasAutoencoder, atlas_loss
-from fastatlas.layer.gates import BUILT_IN
+from fastatlas.layer import AtlasAutoencoder
+from fastatlas.layer.huge_rows import find_extent
 from fastatlas.training import metrics
 from fastatlas.training.checkpoints import Checkpoints, Progress, mark_of
 from fastatlas.training.metrics import Log
-from fastatlas.training.optimizer import Adam
 from fastatlas.training.plan import Round, Schedule, rounds
 from fastatlas.training.ranks import Ranks
 from fastatlas.training.settings import Settings
 from fastatlas.training.shuffling import Rows, Shuffler
+from fastatlas.training.step import Stepper
 
 _MARKED_ROWS = 256
 _SHOWN = ("unexplained_variance", "validation_unexplained_variance", "dead_share")
@@ -67,8 +64,6 @@ class Run:
     ) -> None:
         self.layer, self.shuffler, self.settings = layer, shuffler, settings
         self.watching, self.ranks = watching, ranks
-        self.optimizer = Adam(layer)
-        self.model: nn.Module = layer
         self.step, self.rows = 0, 0
         self.history: list[Log] = []
         self.marks: dict[str, Tensor] = {}
@@ -96,8 +91,11 @@ class Run:
     def _begin(self, plan: Iterator[Round]) -> Iterator[Round]:
         """Initialise or resume, and return what is left of `plan`. Bad data is found before any change."""
         current, checkpoints = next(plan), self.watching.checkpoints
+        limit = 2 * self.settings.window_rows
+        self.extent = find_extent(self.ranks.pooled(self._load(current).part(0, limit), limit))
         if checkpoints is None or checkpoints.progress is None:
             self._initialize(self._load(current))
+            self.stepper = Stepper(self.layer, self.settings, self.ranks)
             self._log(current.schedule)
         else:
             saved = checkpoints.progress
@@ -108,12 +106,13 @@ class Run:
                     current = next(plan)
                 self._load(current)
                 checkpoints.check_data("latest", self.marks["latest"], current.schedule.last)
-            checkpoints.restore(self.layer, self.optimizer)
+            self.stepper = Stepper(self.layer, self.settings, self.ranks)
+            checkpoints.restore(self.layer, self.stepper.optimizer)
             self.step, self.rows, self.history = saved.step, saved.rows, saved.history
             if saved.finished:
                 return iter(())
         if self.ranks.size > 1:
-            self._distribute()
+            self.stepper.distribute()
         self.layer.train().zero_grad()
         return itertools.chain([current], plan)
 
@@ -129,28 +128,18 @@ class Run:
             layer.initialize(sample, seed=self.settings.seed)
         self.ranks.follow_first([*layer.parameters(), *layer.buffers()])
 
-    def _distribute(self) -> None:
-        wrap: Any = nn.parallel.DistributedDataParallel
-        is_renamed = "forward_sync_buffers" in inspect.signature(wrap).parameters
-        self.model = wrap(
-            self.layer, **{"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
-        )
-        # DDP lays its buckets out anew after one step, which changes the order of its sums. With that behind
-        # it, the first step after a resume adds up as it did in the unbroken run.
-        with evaluating(self.layer):
-            self._backward(self.layer.centre[None].to(self.shuffler.like), 0.0)
-
     def _train_on(self, current: Round, bar: "tqdm[Any]") -> None:
         rows, schedule, watching = self._load(current), current.schedule, self.watching
+        weights = (
+            self.extent.loss_weights(rows.part(0, len(rows.order))) if self.settings.sample_rows else None
+        )
         while self.step < current.end:
             spans = current.spans(self.step)
             batch, n_rows = rows.part(*spans[self.ranks.rank]), sum(end - start for start, end in spans)
-            self._backward(batch, len(batch) * self.ranks.size / n_rows)  # DDP takes the ranks' mean
-            self.optimizer.set_rate(self.settings.lr * schedule.share_of_rate(self.step))
-            self.optimizer.step()
-            if self.layer.dictionary is not None and self.layer.dictionary.dec_weight.requires_grad:
-                self.layer.normalize_features()
-            self.layer.zero_grad()
+            start, end = spans[self.ranks.rank]
+            row_weights = None if weights is None else weights[start:end]
+            rate = self.settings.lr * schedule.share_of_rate(self.step)
+            self.stepper.take(self.step, batch, row_weights, n_rows, rate)
             self.step, self.rows = self.step + 1, self.rows + n_rows
             bar.update()
             finished = self.step == schedule.last
@@ -162,32 +151,7 @@ class Run:
             if watching.checkpoints is not None and (finished or self.step % watching.checkpoint_every == 0):
                 self._check_finite()
                 progress = Progress(self.step, self.rows, finished, self.history)
-                watching.checkpoints.save(self.layer, self.optimizer, progress, self.marks)
-
-    def _backward(self, batch: Tensor, weight: float) -> None:
-        settings = self.settings
-        with torch.enable_grad(), self._own_randomness():
-            output = self.model(batch, return_details=True)
-            loss = atlas_loss(
-                batch, output, chart_weight=settings.chart_weight, entropy_weight=settings.entropy_weight
-            )
-            # In the frame's units, so that Adam's epsilon means the same for all data.
-            (loss.total * (weight / self.layer.scale.square())).backward()
-        torch.clear_autocast_cache()  # of weights that the step is about to change
-
-    @contextlib.contextmanager
-    def _own_randomness(self) -> Iterator[None]:
-        """A custom gate may draw random numbers, as for dropout. They then depend on the step alone."""
-        if isinstance(self.layer.gate, tuple(BUILT_IN.values())):
-            yield
-            return
-        device = self.shuffler.like.device
-        seed = hash((self.settings.seed, self.ranks.rank, self.step))
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.default_generators[device.index].manual_seed(seed)
-            yield
+                watching.checkpoints.save(self.layer, self.stepper.optimizer, progress, self.marks)
 
     def _revive(self, schedule: Schedule) -> None:
         layer, limit = self.layer, self.settings.sample_rows
@@ -195,11 +159,13 @@ class Run:
         if frozen or not limit or schedule.decay(self.step) < _REVIVED_ABOVE:
             return
         self._check_finite()
-        sample = self.ranks.pooled(self._sample(), limit * self.ranks.size)
+        sample = self.ranks.pooled(metrics._without_scattered_rows(self._sample()), limit * self.ranks.size)
         if len(sample) < layer.n_charts or (sample == sample[0]).all():  # which could place no chart
             return
-        layer.revive(sample, optimizer=self.optimizer, seed=self.settings.seed + self.step)
-        moments = [value for weight in layer.parameters() for value in self.optimizer.state[weight].values()]
+        layer.revive(sample, optimizer=self.stepper.optimizer, seed=self.settings.seed + self.step)
+        moments = [
+            value for weight in layer.parameters() for value in self.stepper.optimizer.state[weight].values()
+        ]
         self.ranks.follow_first([*layer.parameters(), *layer.buffers(), *moments])
 
     def _sample(self) -> Tensor:

@@ -7,17 +7,18 @@ from torch import Tensor
 
 from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker, atlas_loss
+from fastatlas.layer.huge_rows import find_extent
 from fastatlas.topology.reading import DEAD_MASS, read_topology
 from fastatlas.training.ranks import Ranks
 
 Log = dict[str, float]
 
-_MOST_CHARTS_READ = 2048  # beyond, W and its nerve would cost more than the steps between two logs
+_MOST_CHARTS_READ = 2048  # with more, W and its nerve would cost more than the steps between two logs
 
 
 @torch.no_grad()
 def mean_losses(layer: AtlasAutoencoder, rows: Tensor) -> tuple[float, float, float]:
-    """Reconstruction, chart error and entropy."""
+    """The reconstruction error, the chart error and the entropy, each as a mean over `rows` [N, D]."""
     totals = torch.zeros(3, dtype=torch.float64, device="cpu")
     for block in row_blocks(rows, max(layer.dim, layer.n_charts)):
         loss = atlas_loss(block, layer(block, return_details=True))
@@ -26,26 +27,51 @@ def mean_losses(layer: AtlasAutoencoder, rows: Tensor) -> tuple[float, float, fl
     return reconstruction, chart, entropy
 
 
-def errors(layer: AtlasAutoencoder, rows: Tensor, ranks: Ranks) -> Log:
-    """Means over all ranks' rows."""
+def without_huge_rows(rows: Tensor) -> Tensor:
+    if not len(rows):
+        return rows
+    is_huge = find_extent(rows).is_huge(rows)
+    return rows[~is_huge] if is_huge.any() else rows
+
+
+def _without_scattered_rows(rows: Tensor) -> Tensor:
+    weights = find_extent(rows).loss_weights(rows) if len(rows) else None
+    return rows if weights is None else rows[weights > 0]
+
+
+def errors(layer: AtlasAutoencoder, all_rows: Tensor, ranks: Ranks) -> Log:
+    """The mean losses over the ordinary rows of all ranks, and how many huge rows were left out."""
+    rows = without_huge_rows(all_rows)
     moments = torch.zeros(2, layer.dim, dtype=torch.float64, device="cpu")
     for block in row_blocks(rows, layer.dim):
         centred = block - layer.centre
         moments += torch.stack([centred.sum(0), centred.square().sum(0)]).cpu()
-    sums = ranks.summed(moments.new_tensor([1, *mean_losses(layer, rows)]) * len(rows))
-    mean, square = ranks.summed(moments) / sums[0]
-    log = dict(zip(("reconstruction", "chart", "entropy"), (sums[1:] / sums[0]).tolist(), strict=True))
-    return {**log, "unexplained_variance": float(sums[1] / sums[0] / (square - mean.square()).sum())}
+
+    n_rows, n_huge = ranks.summed(moments.new_tensor([len(rows), len(all_rows) - len(rows)]))
+    loss_sums = moments.new_tensor(mean_losses(layer, rows)) * len(rows)
+    reconstruction, chart, entropy = ranks.summed(loss_sums) / n_rows
+    mean, mean_square = ranks.summed(moments) / n_rows
+    variance = (mean_square - mean.square()).sum()
+    return {
+        "reconstruction": float(reconstruction),
+        "chart": float(chart),
+        "entropy": float(entropy),
+        "unexplained_variance": float(reconstruction / variance),
+        "huge_rows": int(n_huge),
+    }
 
 
 @torch.no_grad()
-def usage(layer: AtlasAutoencoder, rows: Tensor, ranks: Ranks) -> Log:
+def usage(layer: AtlasAutoencoder, all_rows: Tensor, ranks: Ranks) -> Log:
     """The dead shares and, unless the nerve is too large or too dense to read, the Betti numbers."""
-    n_charts, log = layer.n_charts, {}
+    rows = _without_scattered_rows(all_rows)
+    n_charts = layer.n_charts
     mass = torch.zeros(n_charts, dtype=torch.float64, device="cpu")
     fired = torch.zeros(layer.n_features or 0, dtype=torch.int64, device="cpu")
-    readable = n_charts <= _MOST_CHARTS_READ
-    tracker = OverlapTracker(n_charts, backend=layer.backend, device=rows.device) if readable else None
+    tracker = None
+    if n_charts <= _MOST_CHARTS_READ:
+        tracker = OverlapTracker(n_charts, backend=layer.backend, device=rows.device)
+
     for block in row_blocks(rows, max(layer.dim, layer.top_k or n_charts)):
         alpha, charts, _ = layer.route(block)
         if charts is None:
@@ -57,12 +83,13 @@ def usage(layer: AtlasAutoencoder, rows: Tensor, ranks: Ranks) -> Log:
         if layer.n_features:
             values, indices = layer.features(block)
             fired[indices[values > 0].cpu()] = 1
+
     mass = ranks.summed(mass)
-    log["dead_share"] = float((mass < DEAD_MASS * mass.mean()).double().mean())
+    log = {"dead_share": float((mass < DEAD_MASS * mass.mean()).double().mean())}
     if layer.n_features:
         log["dead_feature_share"] = float((ranks.summed(fired) == 0).double().mean())
     if tracker is not None:
         overlaps = tracker.compute(sync=ranks.size > 1)
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # the nerve is too dense to read
             log.update(zip(("b0", "b1", "b2"), read_topology(overlaps).betti, strict=True))
     return log

@@ -1,0 +1,158 @@
+"""Telling the few rows that are far larger than the rest, such as a language model's first tokens.
+
+A row is huge if it lies far outside the ball that holds most rows. All others are ordinary.
+Huge rows that lie close together form a far cluster, which is real data. The other huge rows are scattered.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastatlas._precision import without_autocast, without_tf32
+from fastatlas.geometry import row_blocks
+
+# The share of the rows that the ball holds. So at most a tenth of them can be huge.
+_BALL_SHARE = 0.9
+# A huge row is this many of the ball's radii from its centre. Less would cut off the tail of ordinary data.
+_HUGE_RADII = 5
+# The most rows from which a median is taken or clusters are found. More would cost time and change little.
+_ROWS_EXAMINED = 2048
+# Two huge rows are neighbours if they are closer than this share of their distance from the centre.
+# More lets chains of scattered rows join a cluster. Less breaks up a wide cluster.
+_NEIGHBOUR_SHARE = 0.3
+# Scattered rows also fall into groups, by chance. `_is_cluster` tells those from real clusters by the limits
+# below. Laxer ones give scattered rows charts that the ordinary rows then lack. Stricter ones lose clusters.
+# A group's tightness is its distance from the centre over its own radius.
+_LEAST_ROWS = 4
+_LEAST_TIGHTNESS = 3
+_CERTAIN_TIGHTNESS = 50
+_NARROW_RADII = 3  # of the ball
+_LEAST_SHARE_IF_WIDE = 0.002  # of all rows
+_LEAST_ROWS_TIMES_TIGHTNESS_IF_WIDE = 64
+
+
+class Extent(NamedTuple):
+    """Where the ordinary rows and the far clusters of some data lie."""
+
+    centre: Tensor  # [D], the median of each column
+    radius: Tensor  # [], of the ball around `centre` that holds most rows
+    cluster_centres: Tensor  # [c, D], the cluster with the most rows first
+    cluster_radii: Tensor  # [c], within which a huge row belongs to the cluster
+
+    def is_huge(self, rows: Tensor) -> Tensor:
+        """Flags [N] for `rows` [N, D]."""
+        return _distances(rows, self.centre) > _HUGE_RADII * self.radius
+
+    def cluster_of(self, huge_rows: Tensor) -> Tensor:
+        """The cluster [n] of each of `huge_rows` [n, D], or -1 if it is scattered."""
+        clusters = torch.full((len(huge_rows),), -1, device=huge_rows.device)
+        for index, (centre, radius) in enumerate(zip(self.cluster_centres, self.cluster_radii, strict=True)):
+            is_inside = _distances(huge_rows, centre) <= radius
+            clusters[is_inside & (clusters < 0)] = index
+        return clusters
+
+    def scattered_rows(self, rows: Tensor) -> Tensor:
+        """Those of `rows` [N, D] that are huge and in no cluster."""
+        huge_rows = rows[self.is_huge(rows)]
+        return huge_rows[self.cluster_of(huge_rows) < 0]
+
+    def loss_weights(self, rows: Tensor) -> Tensor | None:
+        """A weight [N] for the loss of each of `rows` [N, D], or None if all are ordinary.
+
+        An ordinary row has 1 and a scattered row 0. A row of a far cluster counts as if it had been scaled
+        down to the ball's radius. Its own charts still learn at the full rate, since Adam scales their steps.
+        """
+        distances = _distances(rows, self.centre)
+        is_huge = distances > _HUGE_RADII * self.radius
+        if not is_huge.any():
+            return None
+        is_clustered = self.cluster_of(rows[is_huge]) >= 0
+        weights = torch.ones_like(distances)
+        weights[is_huge] = (self.radius / distances[is_huge]).square() * is_clustered
+        return weights
+
+
+def find_extent(rows: Tensor) -> Extent:
+    """The extent of `rows` [N, D], with N at least 1."""
+    centre = _some_of(rows).median(0).values
+    distances = _distances(rows, centre)
+    radius = distances.kthvalue(int(_BALL_SHARE * len(rows)) + 1).values
+    if radius == 0:  # most rows are one repeated row, which gives no size to compare the others with
+        radius = torch.full_like(radius, torch.inf)
+    extent = Extent(centre, radius, rows.new_empty(0, rows.shape[1]), rows.new_empty(0))
+
+    is_huge = distances > _HUGE_RADII * radius
+    huge_rows = _some_of(rows[is_huge])
+    huge_share = int(is_huge.sum()) / len(rows)
+    clusters = [
+        group
+        for group in _groups_of_neighbours(huge_rows, centre)
+        if _is_cluster(group, huge_share * len(group) / len(huge_rows), extent)
+    ]
+    if not clusters:
+        return extent
+    centres = [cluster.mean(0) for cluster in clusters]
+    radii = [
+        _distances(cluster, own_centre).max() + _NEIGHBOUR_SHARE * (own_centre - centre).norm()
+        for cluster, own_centre in zip(clusters, centres, strict=True)
+    ]
+    return extent._replace(cluster_centres=torch.stack(centres), cluster_radii=torch.stack(radii))
+
+
+def rms_radius(rows: Tensor) -> Tensor:
+    """The root mean square distance of `rows` [N, D] from their mean."""
+    return (rows - rows.mean(0)).square().sum(-1).mean().sqrt()
+
+
+def _distances(rows: Tensor, point: Tensor) -> Tensor:
+    distances = rows.new_empty(len(rows))
+    start = 0
+    for block in row_blocks(rows, rows.shape[1]):
+        distances[start : start + len(block)] = torch.linalg.vector_norm(block - point, dim=1)
+        start += len(block)
+    return distances
+
+
+def _some_of(rows: Tensor) -> Tensor:
+    """A random choice. Evenly spaced rows could all be first tokens."""
+    if len(rows) <= _ROWS_EXAMINED:
+        return rows
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
+    return rows[order[:_ROWS_EXAMINED].to(rows.device)]
+
+
+def _groups_of_neighbours(huge_rows: Tensor, centre: Tensor) -> list[Tensor]:
+    """The rows of each group that chains of neighbours connect, the largest group first."""
+    if len(huge_rows) < _LEAST_ROWS:
+        return []
+    offsets = huge_rows - centre
+    lengths = offsets.norm(dim=1)
+    with without_autocast(offsets.device), without_tf32():
+        gaps = torch.cdist(offsets, offsets)
+    are_neighbours = (gaps <= _NEIGHBOUR_SHARE * torch.minimum(lengths, lengths[:, None])).cpu()
+
+    groups = []
+    is_free = torch.ones(len(huge_rows), dtype=torch.bool, device="cpu")
+    for first in (are_neighbours.sum(1) > 1).nonzero()[:, 0].tolist():
+        if not is_free[first]:
+            continue
+        members = torch.zeros_like(is_free)
+        newest = are_neighbours[first]
+        while newest.any():
+            members |= newest
+            newest = are_neighbours[newest].any(0) & ~members
+        is_free &= ~members
+        groups.append(huge_rows[members.to(huge_rows.device)])
+    return sorted(groups, key=len, reverse=True)
+
+
+def _is_cluster(group: Tensor, share: float, extent: Extent) -> bool:
+    """Whether a `group` of huge rows, which stands for this `share` of all rows, is a real cluster."""
+    radius = rms_radius(group)
+    tightness = float((group.mean(0) - extent.centre).norm() / radius)
+    if len(group) < _LEAST_ROWS or not tightness >= _LEAST_TIGHTNESS:
+        return False
+    if radius <= _NARROW_RADII * extent.radius or tightness >= _CERTAIN_TIGHTNESS:
+        return True
+    return share >= _LEAST_SHARE_IF_WIDE and len(group) * tightness >= _LEAST_ROWS_TIMES_TIGHTNESS_IF_WIDE
