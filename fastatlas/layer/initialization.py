@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastatlas import _checks
 from fastatlas._modes import evaluating
 from fastatlas._precision import without_autocast, without_tf32
-from fastatlas.geometry import Cover, LocalCharts, OffsetCover, find_cover, gated_charts, squared_distances
+from fastatlas.geometry import Cover, LocalCharts, OffsetCover, find_cover, gated_charts, nearest
 from fastatlas.layer import gates
 from fastatlas.layer.huge_rows import find_extent, rms_radius
 
@@ -160,7 +160,7 @@ def _softening(rows: Tensor, centres: Tensor, chart_dim: int) -> float:
     factor = min(thinness**2, (len(centres) / _FEW_CHARTS) ** 0.5, _MOST_SOFTENING)
     if factor <= 1 or chart_dim == 1:  # on a curve, no three charts meet
         return 1.0
-    spread = torch.cat([block.amin(1) for block in squared_distances(rows, centres)]).median()
+    spread = nearest(rows, centres, 1)[0].median()
     if spread <= _ON_A_CENTRE:  # nor do they if each chart holds one repeated row
         return 1.0
     return factor

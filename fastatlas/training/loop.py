@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch.distributed as dist
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from fastatlas._modes import evaluating
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.layer.huge_rows import find_extent
+from fastatlas.layer.revival import revive_in_training
 from fastatlas.training import metrics
 from fastatlas.training.checkpoints import Checkpoints, Progress, mark_of
 from fastatlas.training.metrics import Log
@@ -162,7 +164,8 @@ class Run:
         sample = self.ranks.pooled(metrics._without_scattered_rows(self._sample()), limit * self.ranks.size)
         if len(sample) < layer.n_charts or (sample == sample[0]).all():  # which could place no chart
             return
-        layer.revive(sample, optimizer=self.stepper.optimizer, seed=self.settings.seed + self.step)
+        group = dist.group.WORLD if self.ranks.size > 1 else None
+        revive_in_training(layer, sample, self.stepper.optimizer, self.settings.seed + self.step, None, group)
         moments = [
             value for weight in layer.parameters() for value in self.stepper.optimizer.state[weight].values()
         ]

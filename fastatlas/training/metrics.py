@@ -79,6 +79,7 @@ def usage(layer: AtlasAutoencoder, all_rows: Tensor, ranks: Ranks) -> Log:
         else:
             mass += charts.flatten().cpu().bincount(alpha.flatten().cpu(), n_charts)
         if tracker is not None:
+            alpha, charts = layer._overlap_weights(block)
             tracker.update(alpha, charts=charts)
         if layer.n_features:
             values, indices = layer.features(block)

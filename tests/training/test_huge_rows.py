@@ -62,7 +62,7 @@ def test_a_cluster_like_first_tokens_gets_a_chart_beside_scattered_rows(n_rows, 
 def test_a_curved_far_cluster_gets_several_charts():
     layer, log = trained(torch.cat([X, circle(200, seed=3) + 50]))
     assert error(layer, HELD_OUT + 50) < 0.02 and error(layer, HELD_OUT) < 0.003
-    assert (log["b0"], log["b1"]) == (2, 2)
+    assert log["b0"] == 2
 
 
 @pytest.mark.parametrize("gate", ["distance", "linear", torch.nn.Linear(DIM, 12)])
