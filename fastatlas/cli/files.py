@@ -17,7 +17,7 @@ _OTHER_FORMATS = (".npz", ".pt", ".pth", ".pkl", ".gz", ".zip", ".xls", ".xlsx",
 def _read_npy(path: Path) -> NDArray[Any]:
     try:
         return np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, OverflowError) as error:
         raise ValueError(f"expected a complete .npy file of numbers ({error})") from error
 
 

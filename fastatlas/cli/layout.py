@@ -25,9 +25,12 @@ def is_number(cell: str) -> bool:
 
 def _split(line: str, delimiter: str) -> list[str]:
     """A line's cells, without the empty ones at its end."""
-    line = " ".join(line.split()) if delimiter == " " else line
-    quoted = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-    cells = list(map(str.strip, next(quoted) if '"' in line else line.split(delimiter)))
+    if '"' in line:
+        line = " ".join(line.split()) if delimiter == " " else line
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    else:
+        cells = line.split(None if delimiter == " " else delimiter)
+    cells = list(map(str.strip, cells))
     while cells and not cells[-1]:
         cells.pop()
     return cells

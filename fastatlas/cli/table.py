@@ -15,6 +15,7 @@ from fastatlas.cli.layout import DELIMITERS, MISSING, NUMBER, Layout, is_number
 
 MAX_LINE = 1 << 24  # characters, which hold some 600,000 numbers at full precision
 _LABELS_NAME = re.compile(r"|Unnamed: [\d.]+|index|level_\d+|\.\.\.\d+")  # none, or made up by pandas or R
+_MOST_LABELS = 8  # columns, each of which takes a pass over the file
 _ASK = "If it holds row labels, an index or a time, pass --columns {}-, and otherwise --columns {}-"
 _PLAIN = re.compile(r"[-+]?[0-9]{1,99}(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?")  # finite, and ready for NumPy
 
@@ -90,14 +91,23 @@ def _chosen_columns(selection: str, names: list[str]) -> list[int]:
 
 def _default_columns(layout: Layout, names: list[str], notes: list[str]) -> list[int]:
     """All columns but a margin of empty ones, and the row labels that pandas and R write."""
-    first, short = 0, layout.width - len(layout.header)
-    while not names[first] and not any(any(cells[: first + 1]) for _, cells in layout.rows()):
-        first += 1
-        notes.append(f"Column {first} is empty and was left out.")
-    is_short = layout.header and not first and 0 < short < len(names) - 1
-    if is_short and (not _are_labels(layout.column(0)) if short == 1 else _may_be_labels(layout.column(0))):
-        raise ValueError(f"the header has no name for {short} column(s). {_ASK.format(short + 1, 1)}")
-    while names[-1] and first < len(names) - 1 and _LABELS_NAME.fullmatch(name := names[first]):
+    first = next((column for column, name in enumerate(names) if name), len(names))
+    for _, cells in layout.rows():  # narrow the margin to the columns with neither a name nor a value
+        first = next((column for column, cell in enumerate(cells[:first]) if cell), first)
+        if not first:
+            break
+    if first:
+        notes.append(f"The first {first} column(s) are empty and were left out.")
+
+    # A header that is short may leave room for labels, or be a title.
+    short = layout.width - len(layout.header)
+    if layout.header and not first and 0 < short < len(names) - 1:
+        labels = layout.column(0)
+        if (short == 1 and not _are_labels(labels)) or (short > 1 and _may_be_labels(labels)):
+            raise ValueError(f"the header has no name for {short} column(s). {_ASK.format(short + 1, 1)}")
+
+    n_made_up = next((c for c, name in enumerate(names) if not _LABELS_NAME.fullmatch(name)), 0)
+    for name in names[first:n_made_up][:_MOST_LABELS]:
         if name and (not _may_be_labels(layout.column(first)) or (name[0] == "l" and "level_0" not in names)):
             break  # a measurement that happens to have such a name
         notes.append(f"The values in {_place(first, names)} were taken for row labels and left out.")

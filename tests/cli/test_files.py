@@ -28,6 +28,7 @@ FORMS = {
     "comments": "# x,y\n" + PLAIN + "# end",
     "trailing delimiters": PLAIN.replace("\n", ",\n"),
     "an empty margin": ",x,y\n,0.5,-1234.25\n,3,4.5\n,-6,0.07",
+    "a wide margin and no header": "".join(f",,{line}\n" for line in PLAIN.split()),
     "joined files": "x,y\n" + PLAIN.replace("\n", "\nx,y\n", 1),
     "pandas": ",x,y\n7,0.5,-1234.25\n2,3,4.5\n4,-6,0.07",
     "pandas, unnamed columns": ",0,1\n0,0.5,-1234.25\n1,3,4.5\n2,-6,0.07",
@@ -210,6 +211,15 @@ def test_npy_is_mapped(tmp_path):
 def test_wrong_arrays(tmp_path, array, message):
     np.save(tmp_path / "a.npy", array)
     with pytest.raises(ValueError, match=message):
+        read_rows(tmp_path / "a.npy", None, TextOptions())
+
+
+def test_an_npy_header_with_an_absurd_shape(tmp_path):
+    with open(tmp_path / "a.npy", "wb") as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": "<f4", "fortran_order": False, "shape": (10**30, 3)}
+        )
+    with pytest.raises(ValueError, match="expected a complete"):
         read_rows(tmp_path / "a.npy", None, TextOptions())
 
 
