@@ -29,8 +29,9 @@ def stands_apart(table: NDArray[np.float64]) -> bool:
     evenly_spaced = np.ptp(steps, axis=1) <= 0.02 * abs(steps[:, 0])
     integers = (table % 1 == 0).all(1)
     far_off = np.mean(abs(first - rest.mean(0)) > np.ptp(rest, axis=0)) >= 0.5
-    only_first = any(trait[0] and not trait[1:].any() for trait in (in_order, evenly_spaced, integers))
-    return only_first or bool(in_order[0] and far_off)
+    traits = np.column_stack([in_order, evenly_spaced, integers])  # [N, 3]
+    only_in_first = traits[0] & ~traits[1:].any(0)
+    return bool(only_in_first.any() or (traits[0, 0] and far_off))
 
 
 def starts_with_labels(table: NDArray[np.float64], name: str) -> bool:
