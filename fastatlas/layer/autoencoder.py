@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from fastatlas import _checks
 from fastatlas._modes import exporting, transforming
-from fastatlas._precision import autocast_dtype
+from fastatlas._precision import autocast_dtype, without_autocast
 from fastatlas.geometry import Cover, OffsetCover
-from fastatlas.layer import checkpoint, formats, gates, hub, initialization, ranks, revival
+from fastatlas.layer import checkpoint, formats, gates, hub, initialization, ranks, rendezvous, revival
 from fastatlas.layer.charts import Charts
 from fastatlas.layer.dictionary import Dictionary, check_sizes
 from fastatlas.layer.gates import BUILT_IN, Route
-from fastatlas.layer.loss import AtlasOutput, Recording
+from fastatlas.layer.loss import AtlasOutput, NonNegativeOutput, Recording
 from fastatlas.layer.tracker import OverlapTracker, check_momentum
 from fastatlas.layer.untouched import result_dtype
 from fastatlas.layer.usage import Usage
@@ -42,8 +42,16 @@ class AtlasAutoencoder(Charts):
         n_features: add this many features, to reconstruct what the charts' mix leaves of a row.
         feature_k: how many of them a row uses. Given together with `n_features`.
         track_overlap: keep `self.overlap`, an `OverlapTracker` that is fed in training mode.
-        overlap_momentum: that tracker's momentum.
+        overlap_momentum: the share of that tracker's W that is replaced by every 256 rows, or every 4 * m
+            rows if that is more. None forgets nothing.
         backend: "auto", "triton", "cpu" or "reference".
+
+    Example:
+        >>> x = torch.randn(1000, 48)
+        >>> layer = AtlasAutoencoder(dim=48, n_charts=16, chart_dim=4)
+        >>> layer.initialize(x)
+        >>> layer(x).shape
+        torch.Size([1000, 48])
     """
 
     def __init__(
@@ -169,7 +177,7 @@ class AtlasAutoencoder(Charts):
         """As for any module. A distributed checkpoint of it holds the W of all ranks' rows."""
         state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         if (key := f"{prefix}overlap._extra_state") in state:
-            state[key] = ranks.joined_when_saved(state[key], state.get(f"{prefix}enc_weight"))
+            state[key] = ranks.averaged_when_saved(state[key], state.get(f"{prefix}enc_weight"))
         return state
 
     def _arguments(self) -> dict[str, Any]:
@@ -224,8 +232,13 @@ class AtlasAutoencoder(Charts):
         usage: Usage | None = None,
     ) -> tuple[Tensor, AtlasOutput | None]:
         """The charts' mix, and its details if they are asked for. `tracker` and `usage` count the rows."""
+        dtype = autocast_dtype(x)
+        if dtype in self._blurring_dtypes:  # too coarse for these charts, so only the result is rounded to it
+            with without_autocast(x.device):
+                mixed, details = self._mix(x.to(self.enc_weight.dtype), mask, in_detail, tracker, usage)
+            return mixed.to(dtype), details
         weights = Weights(self.enc_weight, self.enc_bias, self.dec_weight, self.dec_bias)
-        frame = Frame(mask, self.shift, self.scale, self.row_origin, self.code_origin, autocast_dtype(x))
+        frame = Frame(mask, self.shift, self.scale, self.row_origin, self.code_origin, dtype)
         activation, backend = self.decoder_activation, self.backend
         if not in_detail and tracker is None and usage is None:
             terms = gates.fused_terms(self.gate, mask, self.centre, frame.scale)
@@ -275,9 +288,16 @@ class AtlasAutoencoder(Charts):
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, return_details: bool = False, features: bool = True
     ) -> Tensor | AtlasOutput:
-        """Reconstruct x [..., D]. Rows where `mask` [...] is false pass through and count for nothing.
+        """Reconstruct rows.
 
-        With `features=False`, a layer that has features gives the charts' mix alone.
+        Args:
+            x: [..., D].
+            mask: [...], true for the rows that count. The others pass through unchanged.
+            return_details: return the `AtlasOutput` that `atlas_loss` takes.
+            features: if False, a layer that has features gives the charts' mix alone.
+
+        Returns:
+            x_hat [..., D], or the `AtlasOutput`.
         """
         self._check_input("x", x, self.dim)
         recording = self._recording
@@ -285,8 +305,6 @@ class AtlasAutoencoder(Charts):
             mask = recording.mask
         _checks.row_mask(mask, "x", x)
         mask = None if mask is None else mask.bool()
-        if self.training and self.decoder_activation == "relu" and torch.is_grad_enabled():
-            self._check_reachable(x, mask)
         in_detail = return_details or recording is not None
         # Neither a transformed function nor an exported program can change the layer's state.
         tracking = self.training and not (transforming() or exporting())
@@ -299,10 +317,18 @@ class AtlasAutoencoder(Charts):
                 self._feature_usage.add(values, indices, mask)
         if details is None:
             return x_hat
-        output = AtlasOutput(x_hat, *details[1:])
+        kind = NonNegativeOutput if self._may_be_identity and self._cannot_learn_negatives() else AtlasOutput
+        output = kind(x_hat, *details[1:])
         if recording is not None:
             recording.add(x, output)
         return output if return_details else x_hat
+
+    def _cannot_learn_negatives(self) -> bool:
+        """Whether this call may be trained on, through ReLU decoders in the identity frame."""
+        if self.decoder_activation != "relu" or not torch.is_grad_enabled() or transforming() or exporting():
+            return False
+        # A compiled loss refuses in its forward pass, where only the mode tells training from scoring.
+        return (self.training or not torch.compiler.is_compiling()) and self._trains_in_identity_frame()
 
     def features(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The values and the indices of the features in x [..., D], both [..., feature_k], largest first.
@@ -325,6 +351,11 @@ class AtlasAutoencoder(Charts):
 
     def _as_sample(self, sample: Tensor) -> Tensor:
         self._check_whole("the layer's weight", self.enc_weight)
+        if "_sharded" in vars(self):
+            raise TypeError(
+                "the layer's weights must be its own, got copies that FSDP has gathered and will discard. "
+                "Call `initialize` and `revive` before sharding."
+            )
         _checks.floats("sample", sample)
         _checks.shape("sample", sample, (*sample.shape[:-1], self.dim), "[..., D]")
         sample = sample.reshape(-1, self.dim).to(self.centre)
@@ -333,35 +364,64 @@ class AtlasAutoencoder(Charts):
 
     @torch.no_grad()
     def initialize(self, sample: Tensor, *, seed: int = 0, cover: Cover | OffsetCover | None = None) -> None:
-        """Set the frame from `sample` [..., D], place the charts on it, and reset the tracker.
+        """Set the frame from a sample, and place the gate and the charts on it. This replaces the weights.
 
-        A custom gate is left as it is, and each chart goes where that gate sends rows. `cover` gives
-        a built-in gate its centres and temperature, in the data's units, in place of those from k-means.
+        A custom gate is left as it is, and each chart goes where that gate sends rows. The tracker is reset.
+        If DDP holds the layer, every rank must call this. They all get one layer, from their samples joined.
+
+        Args:
+            sample: [..., D], at least `n_charts` rows of the layer's input.
+            seed: for k-means, and for the features.
+            cover: a built-in gate's centres and temperature, in the data's units, in place of k-means.
+
+        Example:
+            >>> layer = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1)
+            >>> layer.initialize(torch.randn(500, 3))
         """
         sample = self._as_sample(sample)
+        sample, (seed, cover), group = rendezvous.agree(self, "initialize", sample, (seed, cover))
         relu = self.decoder_activation == "relu"
         state = initialization.place(sample, self.gate, self.n_charts, self.chart_dim, relu, seed, cover)
         for name, value in state.items():
             getattr(self, name).copy_(value)
-        self._may_be_blank = False
         if self.dictionary is not None:
             self.dictionary.reset_parameters(torch.Generator().manual_seed(seed))
+        rendezvous.follow_first_rank(self, group)
+        self._note_new_frame()
         self._forget_training()
 
     @torch.no_grad()
     def revive(self, sample: Tensor, *, optimizer: torch.optim.Optimizer | None = None, seed: int = 0) -> int:
-        """Move the charts and features that `sample` [..., D] leaves unused to where its error is largest.
+        """Move the dead charts and features to where the error on a sample is largest.
 
-        Returns how many moved. They lose their overlaps in the tracker and their momentum in `optimizer`,
-        and take the others' mean step size. Under a custom gate the charts stay where they are.
+        One is dead if training has not used it for long enough, and the sample does not use it either. Under
+        a custom gate only features move. If DDP holds the layer, every rank must call this.
+
+        Args:
+            sample: [..., D], the layer's current input: at least 8 rows for each chart, and for each
+                `n_features / feature_k`.
+            optimizer: the one that trains the layer. In it, what moves loses its momentum, and takes the
+                others' mean step size. By default it is looked for, which takes a little longer.
+            seed: for drawing the rows to move to.
+
+        Returns:
+            How many charts and features moved.
+
+        Example:
+            >>> if step % 100 == 0:
+            ...     layer.revive(recent_inputs, optimizer=optimizer)
         """
         if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(
                 f"optimizer must be a torch.optim.Optimizer or None, got {type(optimizer).__name__}"
             )
         sample = self._as_sample(sample)
+        self._check_precision(self.enc_weight.dtype)
+        sample, seed, group = rendezvous.agree(self, "revive", sample, seed)
         revival.check_sample_size(self, sample)
-        return revival.revive_on_sample(self, sample, optimizer, seed, None)
+        count = revival.revive_on_sample(self, sample, optimizer, seed, group)
+        rendezvous.follow_first_rank(self, group)
+        return count
 
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None

@@ -14,6 +14,8 @@ from fastatlas.ops import _frame
 
 
 class Charts(Framed, RandomlyInitialized):
+    """The encoders and decoders of m charts, without the gate that mixes them."""
+
     def __init__(
         self,
         dim: int,
@@ -62,10 +64,11 @@ class Charts(Framed, RandomlyInitialized):
         if tensor.shape[-1] != width:
             _checks.shape(name, tensor, (*tensor.shape[:-1], width), f"[..., {width}]")
         _checks.same_device(name, tensor, "the layer", weight)
-        self._check_unrounded()
+        self._check_precision(weight.dtype)
         if (
             tensor.dtype != weight.dtype
             and not any_dtype
+            and tensor.dtype not in self._blurring_dtypes  # the weights stayed wide when the model was cast
             and autocast_dtype(tensor) != autocast_dtype(weight)
         ):
             raise TypeError(f"{name} must have the layer's dtype, {weight.dtype}, got {tensor.dtype}")
@@ -77,11 +80,12 @@ class Charts(Framed, RandomlyInitialized):
         """
         self._check_input("x", x, self.dim)
         rows = _frame.enter(x, self.shift, self.scale)
-        if chart is not None:
-            charts = _chart_indices(chart, "x", x, self.n_charts)
-            return affine_by_chart(rows, charts, self.enc_weight, self.enc_bias, self.row_origin).relu()
-        weight, bias = _frame.fold(self.enc_weight, self.enc_bias, self.row_origin)
-        codes = nn.functional.linear(rows.to(weight.dtype), weight.flatten(0, 1), bias.flatten())
+        with self._without_blurring(x):
+            if chart is not None:
+                charts = _chart_indices(chart, "x", x, self.n_charts)
+                return affine_by_chart(rows, charts, self.enc_weight, self.enc_bias, self.row_origin).relu()
+            weight, bias = _frame.fold(self.enc_weight, self.enc_bias, self.row_origin)
+            codes = nn.functional.linear(rows.to(weight.dtype), weight.flatten(0, 1), bias.flatten())
         return torch.unflatten(codes.relu(), -1, (self.n_charts, self.chart_dim))
 
     def decode(self, coordinates: Tensor, chart: int | Tensor) -> Tensor:
@@ -91,7 +95,8 @@ class Charts(Framed, RandomlyInitialized):
         return _frame.in_data_units(self._decoded(coordinates, charts), self.shift, self.scale)
 
     def _decoded(self, coordinates: Tensor, charts: Tensor) -> Tensor:
-        rows = affine_by_chart(coordinates, charts, self.dec_weight, self.dec_bias, self.code_origin)
+        with self._without_blurring(coordinates):
+            rows = affine_by_chart(coordinates, charts, self.dec_weight, self.dec_bias, self.code_origin)
         return rows.relu() if self.decoder_activation == "relu" else rows
 
     def steer(self, x: Tensor, chart: int | Tensor, coordinates: Tensor) -> Tensor:

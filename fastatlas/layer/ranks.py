@@ -1,6 +1,6 @@
 """Making a layer's state agree across ranks, at the moments when all of them are known to take part.
 
-Neither `initialize` nor a plain `state_dict()` is such a moment: programs call them on one rank alone.
+A plain `state_dict()` is no such moment, since programs call it on one rank alone.
 """
 
 import traceback
@@ -40,7 +40,7 @@ class _MeanWhenSaved(Tensor):
         return self.clone()
 
 
-def joined_when_saved(state: Tensor, weight: Any) -> Tensor:
+def averaged_when_saved(state: Tensor, weight: Any) -> Tensor:
     """This rank's `state`, such that a distributed checkpoint, which keeps one copy, gets all ranks' mean.
 
     `weight` is a parameter from the same state dict.
@@ -71,7 +71,7 @@ def joined_when_saved(state: Tensor, weight: Any) -> Tensor:
 
 
 @torch.no_grad()
-def shard_the_first_ranks(whole: Tensor, sharded: Any, buffers: Iterable[Tensor]) -> None:
+def shard_first_ranks_weights(whole: Tensor, sharded: Any, buffers: Iterable[Tensor]) -> None:
     """If each rank has just cut `sharded` from its own `whole`, cut it from the first rank's instead.
 
     The `buffers` become that rank's too. DDP does all this, and `fully_shard` none of it.

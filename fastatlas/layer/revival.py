@@ -200,6 +200,7 @@ def _revive_charts(
     centre_in_frame = (layer.centre - layer.shift) / layer.scale
     _replace(layer, dead, chart_state(local_charts, centre_in_frame), optimizer)
     layer._chart_usage.restart(dead)
+    layer._note_new_frame()
     return len(dead)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas._modes import is_sharded
-from fastatlas.layer.ranks import shard_the_first_ranks
+from fastatlas.layer.ranks import shard_first_ranks_weights
 
 
 def refuse_rounded(name: str, dtype: torch.dtype) -> None:
@@ -29,7 +29,7 @@ class FullPrecisionBuffers(nn.Module):
         ):
             vars(self)["_sharded"].add(name)
             if (whole := self._parameters.get(name)) is not None and not is_sharded(whole):
-                shard_the_first_ranks(whole, value, self.buffers(recurse=False))
+                shard_first_ranks_weights(whole, value, self.buffers(recurse=False))
         super().__setattr__(name, value)
 
     def register_full_precision(self, name: str, shape: tuple[int, ...], like: Tensor) -> None:

@@ -47,23 +47,27 @@ def _finite_rows(alpha: Tensor, mask: Tensor | None) -> Tensor | None:
     return finite if mask is None else finite & mask.bool()
 
 
-def _forgetting_factor(count: Tensor, n_rows: Tensor, rate: float) -> Tensor:
+def _forgetting_factor(count: Tensor, n_rows: Tensor, rate: float) -> Tensor | float:
     """What to multiply the total and the count by, before `n_rows` are added.
 
     It solves old / (old + n_rows) = exp(-rate * n_rows) for the old rows' weight, and is never above 1.
     So one large batch forgets as much as many small ones, and an empty one forgets nothing.
     """
+    if count.is_cpu:  # where Python's numbers are quicker than tensors
+        old, new = count.item(), n_rows.item()
+        share = math.exp(-rate * new) if new else 1.0
+        return 1.0 if old <= share * (old + new) else share * new / (-math.expm1(-rate * new) * old)
     factor = n_rows / (n_rows.double() * rate).expm1_().mul_(count)
     return factor.nan_to_num_(1.0).clamp_(max=1.0)
 
 
-def _raise_gains(total: Tensor, gains: Tensor, factor: Tensor, log_growth: float) -> None:
+def _raise_gains(total: Tensor, gains: Tensor, factor: Tensor | float, log_growth: float) -> None:
     """Multiply the true total by `factor`, which lets the gains grow by about exp(log_growth) at most."""
     if log_growth > _LOG_GAIN_PER_BATCH:
         total.mul_(factor)
         return
     gains.div_(factor)
-    if gains.is_cpu and float(gains.max()) < _SAFE_GAIN:
+    if gains.is_cpu and gains.max().item() < _SAFE_GAIN:
         return
     largest, rows = gains.topk(math.ceil(len(gains) * log_growth / _LOG_GAIN_PER_RESCALING))
     mantissas = largest.frexp().mantissa
@@ -81,6 +85,11 @@ def _check_range(charts: Tensor, n_charts: int) -> None:
 
 def _add_pairs(total: Tensor, gains: Tensor, alpha: Tensor, charts: Tensor) -> None:
     """Add min(alpha_i, alpha_j) for each pair among a row's charts. Both are [n, k]."""
+    block = max(1, _PAIRS_AT_ONCE // alpha.shape[1] ** 2)
+    if len(alpha) > block:
+        for some_alpha, some_charts in zip(alpha.split(block), charts.split(block), strict=True):
+            _add_pairs(total, gains, some_alpha, some_charts)
+        return
     shared = torch.minimum(alpha.unsqueeze(2), alpha.unsqueeze(1))  # [n, k, k]
     first, second = charts.unsqueeze(2), charts.unsqueeze(1)
     shared = shared * gains.take(first)
@@ -94,19 +103,17 @@ def _track_routed(call: TrackCall, charts: Tensor, mask: Tensor | None) -> None:
     """In O(N k^2), whatever m is."""
     total, count, gains = call.total, call.count, call.gains
     alpha, n_rows = counted_rows(call.alpha, mask)
-    charts = as_rows(charts).long()
+    charts = as_rows(charts) if charts.dtype == torch.int64 else as_rows(charts).long()
     if mask is not None:
         charts = charts.where(mask.bool().reshape(-1, 1), 0)
     _check_range(charts, len(total))
 
-    block = max(1, _PAIRS_AT_ONCE // alpha.shape[1] ** 2)
     with LOCK:
         if call.rate and len(alpha):
             factor = _forgetting_factor(count, n_rows, call.rate)
             _raise_gains(total, gains, factor, len(alpha) * call.rate)
             count.mul_(factor)
-        for start in range(0, len(alpha), block):
-            _add_pairs(total, gains, alpha[start : start + block], charts[start : start + block])
+        _add_pairs(total, gains, alpha, charts)
         count.add_(n_rows)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fastatlas.ops._library import Operator
+from fastatlas.ops._library import Operator, as_rows
 
 
 class IdleCall(NamedTuple):
@@ -20,10 +20,9 @@ def _count_idle_rows(call: IdleCall) -> None:
     idle, weights, indices, mask, threshold = call
     if not weights.numel():
         return
-    width = weights.shape[-1]
-    idle.add_(weights.numel() // width if mask is None else mask.sum())
+    idle.add_(weights.numel() // weights.shape[-1] if mask is None else mask.sum())
     if indices is None:
-        idle[:-1].masked_fill_(weights.view(-1, width).amax(0) > threshold, 0)
+        idle[:-1].masked_fill_(as_rows(weights).amax(0) > threshold, 0)
     else:
         unused = (weights <= threshold).view(-1).long()
         idle.scatter_reduce_(0, indices.view(-1), unused, "prod")

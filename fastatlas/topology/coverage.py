@@ -12,7 +12,9 @@ from fastatlas.topology.plateaus import Betti
 
 # More dead charts than this share could hide a whole piece. Less would doubt more sound readings.
 _MOST_DEAD = 0.3
-_NEIGHBOURING = 1e-4  # the share of a chart's weight that it has in common with a neighbour, at least
+# The least share of its weight that a chart has in common with a neighbour: if both hold rows, and if only it
+# does. A chart that is far from all rows has none.
+_NEIGHBOURING, _BORDERING = 1e-4, 1e-15
 
 
 def why_partial(overlaps: Floats, charts: Integers, betti: Betti, is_curve: bool) -> str | None:
@@ -40,7 +42,7 @@ def why_partial(overlaps: Floats, charts: Integers, betti: Betti, is_curve: bool
 
     b0, b1, b2 = betti
     is_closed = (b1 if is_curve else b2) >= b0  # then the shape has no edge at which it could go on
-    borders_on_rows = (with_live > _NEIGHBOURING * mass[live]).any(1)
+    borders_on_rows = (with_live > _BORDERING * mass[live]).any(1)
     if borders_on_rows.any() and not is_closed:
         return "the rows stop at an edge, and the charts go on beyond it"
     return None

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fastatlas import AtlasAutoencoder, OverlapTracker, collect, record_losses
-from tests.layer.helpers import DIM, assert_near, formula, make, overlap_of, rows
+from tests.layer.helpers import DIM, assert_near, formula, loss_of, make, overlap_of, ring, rows, unexplained
 
 BATCHES = [rows(24, seed=seed) for seed in range(3)]
 
@@ -119,7 +119,7 @@ def fsdp_mixed_precision_keeps_the_overlap_precise(top_k, folder):
 
 def fsdp_materialises_a_meta_model(top_k, folder):
     with torch.device("meta"):
-        model = build(top_k, placed=False)
+        model = build(top_k, placed=False, decoder_activation="identity")
     shard(model).to_empty(device="cpu")
     for module in model:
         module.reset_parameters()
@@ -210,6 +210,62 @@ def collect_leaves_a_sharded_model_trainable(top_k, folder):
     train_beside_one_process(model, model[1], single)
 
 
+def assert_one_layer(layer):
+    for tensor in (*layer.parameters(), *layer.buffers()):
+        both = [torch.empty_like(tensor) for _ in range(2)]
+        dist.all_gather(both, tensor.detach())
+        assert torch.equal(*both)
+
+
+def ranks_initialize_and_revive_one_layer(top_k, folder):
+    torch.manual_seed(0)
+    whole, rank = ring(2000), dist.get_rank()
+    layer, alone = (AtlasAutoencoder(3, 24, 1, top_k=top_k) for _ in range(2))
+    parallel = DistributedDataParallel(layer)
+    for each in (layer, alone):
+        each.initialize(whole)
+    torch.testing.assert_close(layer.state_dict(), alone.state_dict(), rtol=0, atol=0)
+
+    layer.initialize(whole[:900] if rank else whole[900:], seed=rank)
+    assert_one_layer(layer)
+    with torch.no_grad():
+        assert unexplained(layer(whole), whole) < 0.01
+    assert layer.revive(whole[:900] if rank else whole[900:]) == 0  # each rank's charts live on the other
+    assert layer.revive(whole[:500] if rank else whole[500:900], seed=rank) > 5
+    assert_one_layer(layer)
+    loss_of(parallel, whole[:50]).backward()
+
+
+def a_chart_that_one_rank_trains_is_alive(top_k, folder):
+    torch.manual_seed(0)
+    whole, layer = ring(2000), AtlasAutoencoder(3, 24, 1, top_k=top_k)
+    layer.initialize(whole)
+    parallel = DistributedDataParallel(layer)
+    for _ in range(3):
+        loss_of(parallel, whole.chunk(2)[dist.get_rank()]).backward()
+    assert layer.revive(whole[:500]) == 0
+
+
+def a_rank_that_calls_alone_is_refused(top_k, folder):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=3))
+    layer = make(top_k=top_k)
+    parallel, before = DistributedDataParallel(layer, process_group=group), make(top_k=top_k).state_dict()
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"on every rank together.*Rank 0 called it alone"):
+            (layer.revive if top_k else layer.initialize)(rows(100))
+    dist.barrier()
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    layer.initialize(rows(100, seed=dist.get_rank()))
+    assert_one_layer(parallel)
+
+
+def gathered_weights_are_not_initialised(top_k, folder):
+    model = shard(build(top_k))
+    model[1].unshard()
+    with pytest.raises(TypeError, match="before sharding"):
+        model[1].initialize(rows(100))
+
+
 def sync_stays_in_its_group(top_k, folder):
     group = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
     tracker = OverlapTracker(1)
@@ -231,6 +287,10 @@ CHECKS = [
     sharding_gives_all_ranks_the_first_ones_atlas,
     raw_shards_are_refused,
     collect_leaves_a_sharded_model_trainable,
+    ranks_initialize_and_revive_one_layer,
+    a_chart_that_one_rank_trains_is_alive,
+    a_rank_that_calls_alone_is_refused,
+    gathered_weights_are_not_initialised,
     sync_stays_in_its_group,
 ]
 

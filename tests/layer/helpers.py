@@ -17,6 +17,30 @@ def rows(*leading, seed=0):
     return 3 * torch.randn(*leading, DIM, generator=torch.Generator().manual_seed(seed)) - 2
 
 
+def ring(n_rows, start=0.0, end=1.0):
+    """A closed curve, or the stretch of it between these shares of a turn, in order."""
+    angle = 2 * torch.pi * (start + (end - start) * torch.rand(n_rows).sort().values)
+    return torch.stack([angle.cos(), angle.sin(), angle.sin() ** 2], 1) + 0.01 * torch.randn(n_rows, 3)
+
+
+def torus(n_rows):
+    around, across = 2 * torch.pi * torch.rand(2, n_rows)
+    radius = 2 + across.cos()
+    return torch.stack([radius * around.cos(), radius * around.sin(), across.sin()], 1)
+
+
+@torch.no_grad()
+def unexplained(x_hat, x):
+    return float((x_hat.float() - x).square().sum() / (x - x.mean(0)).square().sum())
+
+
+def take_steps(layer, optimizer, batches):
+    for batch in batches:
+        optimizer.zero_grad()
+        loss_of(layer, batch, entropy_weight=0.0).backward()
+        optimizer.step()
+
+
 def custom_gate():
     return nn.Sequential(nn.Linear(DIM, 8), nn.Tanh(), nn.Linear(8, CHARTS))
 

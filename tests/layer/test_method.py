@@ -219,7 +219,7 @@ def test_a_gate_may_rule_charts_out():
         def forward(self, x):
             return super().forward(x).masked_fill(torch.arange(CHARTS) > 2, -torch.inf)
 
-    layer, x = make(Gate(DIM, CHARTS), placed=False), rows(10)
+    layer, x = make(Gate(DIM, CHARTS), placed=False), rows(10).abs()
     assert not layer(x, return_details=True).alpha[:, 3:].any()
     assert all(gradient.isfinite().all() for gradient in gradients(loss_of(layer, x), layer))
 

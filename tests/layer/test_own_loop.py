@@ -1,41 +1,73 @@
 """What goes wrong in a user's own training loop, and with repeated rows, outside loaders and large sizes."""
 
-import warnings
-
 import pytest
 import torch
 
-from fastatlas import AtlasAutoencoder, OverlapTracker
-from tests.layer.helpers import CHART_DIM, CHARTS, DIM, assert_near, backends, make, overlap_of, routing, rows
+from fastatlas import AtlasAutoencoder, OverlapTracker, record_losses
+from tests.layer.helpers import (
+    CHART_DIM,
+    CHARTS,
+    DIM,
+    assert_near,
+    backends,
+    gradients,
+    loss_of,
+    make,
+    overlap_of,
+    routing,
+    rows,
+)
+
+CURE = r"never initialised.*layer\.initialize\(sample\)"
 
 
-def warnings_of(call):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        call()
-    return [str(each.message) for each in caught if "initialize" in str(each.message)]
+@pytest.mark.parametrize("reset", [False, True])
+def test_the_loss_refuses_rows_that_an_uninitialised_layer_cannot_reach(reset):
+    layer = make(placed=reset)
+    layer.reset_parameters()
+    loss_of(layer, rows(9).abs()).backward()
+    layer.zero_grad()
+    with record_losses(layer) as record:
+        layer(rows(9))
+    for loss in (loss_of(layer, rows(9)), loss_of(layer.eval(), rows(9)), record.total):
+        with pytest.raises(ValueError, match=CURE):
+            loss.backward()
+    assert all(weight.grad is None for weight in layer.parameters())
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_training_a_layer_that_was_never_initialised_warns_once(compiled):
+@pytest.mark.slow
+def test_so_does_a_compiled_loss_until_the_layer_is_initialised():
     torch.compiler.reset()
-    layer = make(placed=False)
-    layer = torch.compile(layer, fullgraph=True, backend="eager") if compiled else layer
-    assert len(warnings_of(lambda: [layer(rows(9)) for _ in range(3)])) == 1
+    layer, step = make(placed=False), torch.compile(loss_of, fullgraph=True, backend="aot_eager")
+    step(layer, rows(9).abs()).backward()
+    with pytest.raises(RuntimeError, match=CURE):
+        step(layer, rows(9))
+    layer.initialize(rows(100))
+    step(layer, rows(9)).backward()
 
 
-def test_a_layer_that_can_do_its_job_does_not_warn():
-    loaded, negative = make(placed=False), rows(9)
+@pytest.mark.filterwarnings("error")
+def test_a_layer_that_can_do_its_job_is_not_refused():
+    loaded, overwritten, signed = make(placed=False), make(placed=False), rows(9)
     loaded.load_state_dict(make().state_dict())
-    for layer in (
-        make(),
-        loaded,
-        make(placed=False, decoder_activation="identity"),
-        make(placed=False).eval(),
-    ):
-        assert not warnings_of(lambda: layer(negative))  # noqa: B023
-    assert not warnings_of(lambda: make(placed=False)(negative.abs()))
-    assert not warnings_of(lambda: make(placed=False)(negative, (negative >= 0).all(1)))
+    loss_of(overwritten, signed.abs())
+    for own, other in zip(overwritten.buffers(), loaded.buffers(), strict=True):
+        own.copy_(other)  # as DDP does
+    identity = make(placed=False, decoder_activation="identity")
+    for layer in (make(), loaded, overwritten, identity):
+        assert gradients(loss_of(layer, signed), layer)[0].any()
+    loss_of(make(placed=False), torch.cat([signed, signed.abs()]), torch.arange(18) >= 9).backward()
+    make(placed=False)(signed).sum().backward()  # a task's loss
+    assert loss_of(make(placed=False), signed).isfinite()  # scoring
+
+
+def test_unset_memory_is_not_an_initialised_frame():
+    assert not make(placed=False, device="meta").to_empty(device="cpu").initialized
+    for junk in (torch.nan, 0.0, 1e-40, -3.0):
+        layer = make(placed=False)
+        for buffer in layer.buffers():
+            buffer.fill_(junk)
+        assert not layer.initialized
 
 
 @backends

@@ -9,6 +9,7 @@ from torch import nn
 from benchmarks.models.own_loop import N_CHARTS, classifier, torus_readings
 from fastatlas import AtlasAutoencoder, atlas_loss
 from fastatlas.geometry import OffsetCover
+from tests.layer.helpers import ring, take_steps
 
 
 def arc(start, end, n_rows=1000):
@@ -121,3 +122,75 @@ def test_most_charts_in_a_classifier_stay_alive():
 
 def test_training_does_not_erode_a_thinly_sampled_torus():
     assert set(torus_readings(seed=7)) == {(1, 2, 1)}
+
+
+def trained_on_a_ring(**options):
+    x = ring(4000)
+    layer = AtlasAutoencoder(3, 24, 1, **options)
+    layer.initialize(x)
+    take_steps(layer, torch.optim.SGD(layer.parameters(), 1e-3), x[torch.randperm(4000)].split(500))
+    return layer, x
+
+
+@pytest.mark.parametrize("top_k", [None, 1, 4])
+def test_what_training_uses_stays_though_the_sample_lacks_it(top_k):
+    layer, x = trained_on_a_ring(top_k=top_k)
+    assert layer.revive(x[:1000]) == 0
+    with pytest.raises(ValueError, match="at least 192 rows to tell what is dead, got 100"):
+        layer.revive(x[::40])
+
+    loaded = AtlasAutoencoder(3, 24, 1, top_k=top_k)
+    loaded.load_state_dict(layer.state_dict())
+    assert loaded.revive(x[:1000]) == 0
+
+
+@pytest.mark.parametrize("top_k", [None, 4])
+def test_a_chart_dies_once_the_rows_that_count_have_long_left_it(top_k):
+    layer, x = trained_on_a_ring(top_k=top_k)
+    first_quarter = torch.arange(4000) < 1000
+    for _ in range(2):
+        layer(x, first_quarter)
+    assert layer.revive(x[:1000]) == 0
+    for _ in range(3):
+        layer(x, first_quarter)
+        with torch.no_grad():
+            layer(x)  # scoring is no training
+    assert layer.revive(x[:1000]) >= 12
+
+
+def test_a_rare_feature_stays_and_a_dead_one_moves():
+    layer = AtlasAutoencoder(8, 1, 1, n_features=8, feature_k=2, decoder_activation="identity")
+    x = torch.randn(10_000, 8) * torch.tensor([1, 1, 1, 1, 1, 1, 0.01, 0.01])
+    layer.initialize(x)
+    layer.dictionary.enc_weight.detach().copy_(torch.eye(8))
+    layer.dictionary.enc_bias.detach()[6:] = -1
+    x[-1, 6] = 50  # one row in 10,000
+    for expected in (0, 0, 0, 0, 1):
+        layer(x)
+        assert layer.revive(x[:1000]) == expected
+    assert torch.equal(layer.dictionary.enc_weight[6], torch.eye(8)[6])
+
+
+@pytest.mark.parametrize("given", ["none", "another"])
+def test_the_optimizer_is_found_if_it_is_not_given(given):
+    results = []
+    for passed in (True, False):
+        torch.manual_seed(0)
+        layer, x = stranded()
+        optimizer = torch.optim.Adam(layer.parameters())
+        take_steps(layer, optimizer, [arc(0, 3)])
+        other = None if given == "none" else torch.optim.Adam([nn.Parameter(torch.ones(1))])
+        assert layer.revive(x, optimizer=optimizer if passed else other) > 0
+        results.append(optimizer.state_dict()["state"])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.Rprop, torch.optim.Adamax])
+def test_revived_charts_train_on_under_other_optimizers(kind):
+    layer, x = stranded()
+    optimizer = kind(layer.parameters(), 1e-4)
+    take_steps(layer, optimizer, [x])
+    layer.revive(x)
+    revived = copy.deepcopy(layer)
+    take_steps(layer, optimizer, [x] * 3)
+    assert error(layer, x) < error(revived, x)

@@ -1,9 +1,13 @@
+import itertools
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastatlas import OverlapTracker
+from fastatlas.ops._track import _forgetting_factor
 from tests.layer.helpers import assert_near, backends, make, overlap_of, routing, rows
 
 
@@ -96,6 +100,17 @@ def test_routed_momentum_is_deferred_without_overflow_or_asymmetry(momentum):
     assert torch.equal(overlap, overlap.T)
     torch.testing.assert_close(overlap, total / count, rtol=2e-7, atol=1e-150)
     torch.testing.assert_close(tracker.total, total, rtol=2e-7, atol=1e-150)
+
+
+@pytest.mark.parametrize("rate", [1e-4, 0.1, math.inf])
+def test_a_gpu_forgets_as_a_cpu_does(rate):
+    class Elsewhere(torch.Tensor):
+        is_cpu = False
+
+    for count, n_rows in itertools.product([0.0, 5.0, 1e7], [0, 1, 300, 10**8]):
+        count, n_rows = torch.tensor(count, dtype=torch.float64), torch.tensor(n_rows)
+        on_device = _forgetting_factor(count.as_subclass(Elsewhere), n_rows, rate) * count
+        assert on_device.item() == pytest.approx(_forgetting_factor(count, n_rows, rate) * count.item())
 
 
 def test_a_routed_update_touches_no_more_than_a_few_rows_of_the_total():
