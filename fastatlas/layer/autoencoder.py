@@ -1,7 +1,7 @@
 """The atlas autoencoder."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, overload
 
@@ -12,13 +12,12 @@ from fastatlas import _checks
 from fastatlas._modes import exporting, transforming
 from fastatlas._precision import autocast_dtype, without_autocast
 from fastatlas.geometry import Cover, OffsetCover
-from fastatlas.layer import checkpoint, formats, gates, hub, initialization, ranks, rendezvous, revival
-from fastatlas.layer.charts import Charts
+from fastatlas.layer import checkpoint, formats, gates, hub, initialization, rendezvous, revival
 from fastatlas.layer.dictionary import Dictionary, check_sizes
 from fastatlas.layer.gates import BUILT_IN, Route
 from fastatlas.layer.loss import AtlasOutput, NonNegativeOutput, Recording
+from fastatlas.layer.statistics import ChartsWithStatistics
 from fastatlas.layer.tracker import OverlapTracker, check_momentum
-from fastatlas.layer.untouched import result_dtype
 from fastatlas.layer.usage import Usage
 from fastatlas.ops._gate import Weighed
 from fastatlas.ops._inference import try_in_one_call
@@ -26,10 +25,8 @@ from fastatlas.ops._mix import mix
 from fastatlas.ops.backends import BACKENDS
 from fastatlas_kernels.interface import Frame, Weights
 
-_WEIGHT_IN_USE = 0.1  # a row uses a chart that it gives more than this
 
-
-class AtlasAutoencoder(Charts):
+class AtlasAutoencoder(ChartsWithStatistics):
     """m small autoencoders (charts), mixed by a softmax gate. Maps [..., dim] to [..., dim].
 
     Args:
@@ -92,9 +89,7 @@ class AtlasAutoencoder(Charts):
         self.dictionary = (
             Dictionary(dim, n_features, feature_k, device, dtype) if n_features and feature_k else None
         )
-        self._start_counting_usage(was_loaded=False)
-        if self.overlap is not None:
-            self.overlap._attach_to(self)
+        self._start_statistics()
 
     @property
     def n_features(self) -> int | None:
@@ -112,53 +107,13 @@ class AtlasAutoencoder(Charts):
                 reset()
         if self.dictionary is not None:
             self.dictionary.reset_parameters()
-        self._forget_training()
+        self._reset_statistics()
 
     def _is_untouched(self) -> bool:
         """Whether all that `initialize` would replace is as it was drawn at random. Waits for the device."""
         gate = self.gate if isinstance(self.gate, tuple(BUILT_IN.values())) else None
         parts: list[Any] = [part for part in (self, gate, self.dictionary) if part is not None]
         return all(part._is_still_random() for part in parts) and not self.initialized
-
-    def _start_counting_usage(self, was_loaded: bool) -> None:
-        self._chart_usage = Usage(self.n_charts, _WEIGHT_IN_USE, was_loaded)
-        self._feature_usage = Usage(self.n_features or 0, 0.0, was_loaded)
-        self._move_usage()
-
-    def _move_usage(self) -> None:
-        for usage in (self._chart_usage, self._feature_usage):
-            usage.move(self.scale.device)
-
-    def _reset_usage(self, was_loaded: bool) -> None:
-        for usage in (self._chart_usage, self._feature_usage):
-            usage.reset(was_loaded)
-
-    def _usage_state(self) -> dict[str, Tensor]:
-        """The counts that `revive` judges by. To resume a run exactly, copy into them after loading."""
-        state = {"charts": self._chart_usage.counts}
-        if self.dictionary is not None:
-            state["features"] = self._feature_usage.counts
-        return state
-
-    def _forget_training(self) -> None:
-        self._reset_usage(was_loaded=False)
-        if self.overlap is not None:
-            self.overlap.reset()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        is_cast = result_dtype(fn, self.enc_weight) != self.enc_weight.dtype
-        if is_cast and self.overlap is not None:
-            with self.overlap._while_layer_is_cast():
-                super()._apply(fn, recurse)
-        else:
-            super()._apply(fn, recurse)
-        self._move_usage()
-        return self
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        if f"{prefix}enc_weight" in state_dict:
-            self._reset_usage(was_loaded=True)
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that is made inside a `record_losses` block does not record."""
@@ -167,18 +122,7 @@ class AtlasAutoencoder(Charts):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "dictionary" not in state["_modules"]:  # which 0.1.0 did not have
             state = {"dictionary": None, **state}
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "_chart_usage" not in state:  # which releases before 0.2.0 did not count
-            self._start_counting_usage(was_loaded=True)
-        if self.overlap is not None:
-            self.overlap._attach_to(self)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """As for any module. A distributed checkpoint of it holds the W of all ranks' rows."""
-        state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
-        if (key := f"{prefix}overlap._extra_state") in state:
-            state[key] = ranks.averaged_when_saved(state[key], state.get(f"{prefix}enc_weight"))
-        return state
+        super().__setstate__(state)
 
     def _arguments(self) -> dict[str, Any]:
         """What would build this layer again, with "custom" for a gate that is the caller's own."""
@@ -243,9 +187,9 @@ class AtlasAutoencoder(Charts):
         if not in_detail and tracker is None and usage is None:
             terms = gates.fused_terms(self.gate, mask, self.centre, frame.scale)
             if terms is not None:
-                mixed = try_in_one_call(x, terms, self.top_k, weights, activation, frame, backend)
-                if mixed is not None:
-                    return mixed, None
+                result = try_in_one_call(x, terms, self.top_k, weights, activation, frame, backend)
+                if result is not None:
+                    return result, None
         alpha, charts, entropy, kept_x = self._weigh(x, mask, self.top_k, in_detail, tracker)
         mixed, error = mix(x, alpha, charts, weights, activation, backend, in_detail, frame, kept_x)
         if usage is not None:
@@ -388,7 +332,7 @@ class AtlasAutoencoder(Charts):
             self.dictionary.reset_parameters(torch.Generator().manual_seed(seed))
         rendezvous.follow_first_rank(self, group)
         self._note_new_frame()
-        self._forget_training()
+        self._reset_statistics()
 
     @torch.no_grad()
     def revive(self, sample: Tensor, *, optimizer: torch.optim.Optimizer | None = None, seed: int = 0) -> int:

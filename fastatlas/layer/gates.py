@@ -213,13 +213,13 @@ def weigh(
         # A module is called only once: it may draw random numbers, or keep statistics.
         rows = _frame.enter(x, centre, scale, mask).to(centre.dtype)
         logits, charts = _call_module(gate, rows, n_charts, n_tracked, backend)
-        tracked = None
-        if n_tracked != top_k:
+        if n_tracked == top_k:
+            weighed = tracked = _gate.weigh_logits(logits, charts, mask, top_k, with_entropy)
+        else:
             tracked = _gate.weigh_logits(logits.detach(), charts, mask, n_tracked, False)
             if charts is not None:
                 logits, charts = logits[..., :top_k], charts[..., :top_k]
-        weighed = _gate.weigh_logits(logits, charts, mask, top_k, with_entropy)
-        tracked = tracked or weighed
+            weighed = _gate.weigh_logits(logits, charts, mask, top_k, with_entropy)
     if tracker is not None:
         tracker.update(tracked.alpha, mask, charts=tracked.charts)
     return weighed

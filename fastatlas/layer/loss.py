@@ -113,7 +113,7 @@ def _refuse_to_train_if_negative(x: Tensor, terms: tuple[Tensor, ...]) -> None:
 
     for term in terms:
         if term.requires_grad:
-            term.register_hook(refuse)  # type: ignore[no-untyped-call]
+            term.register_hook(refuse)
 
 
 class Recording(NamedTuple):

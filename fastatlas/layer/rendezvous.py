@@ -73,7 +73,7 @@ def _ddp_group(layer: nn.Module) -> "dist.ProcessGroup | None":
 
 def _all_arrive(group: Any, device: torch.device) -> bool:
     """Whether all ranks of `group` get here in time. All that do get the same answer."""
-    store = dist.PrefixStore("fastatlas", group.get_group_store())
+    store = dist.PrefixStore("fastatlas", group.get_group_store())  # type: ignore[attr-defined]
     # The other ranks may be waiting in a collective, which must not time out first.
     timeout = getattr(getattr(group._get_backend(device), "options", None), "_timeout", None)
     patience = _PATIENCE_SECONDS if timeout is None else min(_PATIENCE_SECONDS, timeout.total_seconds() / 2)

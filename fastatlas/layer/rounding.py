@@ -59,7 +59,7 @@ def refuse_blurring(dtype: torch.dtype) -> None:
 
 def _rounding_error(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """The typical length [n] of the error from rounding `rows` [n, D] to `dtype`."""
-    return rows.norm(dim=1) * torch.finfo(dtype).eps / 5
+    return rows.square().sum(1).sqrt() * torch.finfo(dtype).eps / 5
 
 
 def _distances(some: Tensor, every: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class RandomlyInitialized(nn.Module):
     # The checksum travels in a state dict's metadata, so that the state dict gains no key.
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         metadata = getattr(destination, "_metadata", {}).get(prefix[:-1], {})
         metadata[_METADATA_KEY] = self._random_checksum
 

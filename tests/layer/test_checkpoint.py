@@ -180,6 +180,7 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["atlas"] and load("~/atlas").n_charts == CHARTS
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_changes_a_loaded_layer(folder):
     expected, described = load(folder).state_dict(), repr(load(folder))
     for path in folder.iterdir():

@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.layer.helpers import assert_near, gradients, loss_of, make, routing, rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():

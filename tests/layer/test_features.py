@@ -51,6 +51,7 @@ def test_values_and_gradients(backend, top_k):
     assert_is_the_formula(make(top_k=top_k, backend=backend, **FEATURES), rows(4, 9))
 
 
+@pytest.mark.slow
 def test_on_triton(triton_target):
     layer = make(top_k=2, **FEATURES).to(triton_target.device)
     layer.backend = "triton"
@@ -101,6 +102,7 @@ def test_rows_may_change_in_place_before_backward():
 
 
 @backends
+@pytest.mark.slow
 def test_one_graph_serves_every_length(backend):
     torch.compiler.reset()
     layer = make(top_k=2, track_overlap=True, backend=backend, **FEATURES)

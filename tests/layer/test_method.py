@@ -246,6 +246,7 @@ def test_routing_is_the_dense_op_with_the_other_weights_zero():
     assert_near(make(placed=False, top_k=CHARTS)(x), dense(x))
 
 
+@pytest.mark.slow
 def test_the_layer_loads_only_torch():
     script = """
 import sys, torch

@@ -115,11 +115,13 @@ def test_bad_input_changes_nothing(arguments, message):
     torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_most_charts_in_a_classifier_stay_alive():
     run = classifier(seed=7, revive_every=100)
     assert run["live"] >= N_CHARTS / 2 and run["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_training_does_not_erode_a_thinly_sampled_torus():
     assert set(torus_readings(seed=7)) == {(1, 2, 1)}
 

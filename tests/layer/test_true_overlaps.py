@@ -133,7 +133,8 @@ def test_so_is_a_torus_with_a_hole_and_a_piece_that_has_faded():
 )
 def test_a_few_dead_charts_cast_no_doubt(shape, chart_dim, betti):
     x = shape(5000)
-    layer = placed(torch.cat([x, 3 * torch.randn(6, 3) + 20]), 64, chart_dim)
+    layer = placed(x, 64, chart_dim)
+    layer.gate.centres.detach()[:6] += 20
     topology = reading_after(layer, x)
     assert len(topology.charts) < 64 and topology.reliable is None
 
