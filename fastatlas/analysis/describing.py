@@ -11,7 +11,8 @@ from torch import Tensor
 from fastatlas.analysis.description import Description, Entry, Example
 from fastatlas.analysis.rows import check_layer, inspecting
 from fastatlas.analysis.tallies import Best, Commonest
-from fastatlas.analysis.texts import Texts, Tokenizer
+from fastatlas.analysis.texts import Texts
+from fastatlas.analysis.token_labels import Tokenizer
 from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
 from fastatlas.models.cache import ActivationCache
@@ -116,8 +117,9 @@ def describe(
     tracker = OverlapTracker(layer.n_charts, backend=layer.backend, device=layer.scale.device)
     with inspecting(layer):
         for rows, *origins in _blocks(layer, cache):
-            alpha, chosen, main = layer.route(rows)
+            alpha, chosen = layer._overlap_weights(rows)
             tracker.update(alpha, charts=chosen)
+            main = alpha.argmax(1) if chosen is None else chosen[:, 0]
             rows = rows.to(layer.enc_weight)
             codes = layer.encode(rows, main)
             errors = (layer.decode(codes, main).float() - rows.float()).norm(dim=1)

@@ -1,43 +1,59 @@
-"""Token ids as text, alone and in context."""
+"""A token amid its text. Only tokens that have a row are ever quoted: not those that `mask` left out."""
 
 import functools
 import os
 from collections.abc import Iterable
-from typing import Any, Protocol
 
+from fastatlas.analysis.token_labels import BROKEN_CHARACTER, Tokenizer, TokenLabels
 from fastatlas.models.cache import ActivationCache
 
 _BEFORE, _AFTER = 12, 4  # tokens of context
 
 
-class Tokenizer(Protocol):
-    def decode(self, ids: list[int], /) -> Any: ...
-
-
 class Texts:
-    """With no tokenizer, a token's text is its id. A row with no id has none."""
+    """The cache's tokens as text. With no tokenizer, a token's text is its id. A row with no id has none."""
 
     def __init__(self, cache: ActivationCache, tokenizer: Tokenizer | None) -> None:
-        if tokenizer is not None and not callable(getattr(tokenizer, "decode", None)):
-            raise TypeError(f"tokenizer must have a decode method, got {type(tokenizer).__name__}")
-        self._cache, self._tokenizer = cache, tokenizer
-        self.token = functools.cache(lambda token_id: self._decode([token_id]))
-
-    def _decode(self, ids: list[int]) -> str:
-        ids = [token_id for token_id in ids if token_id >= 0]
-        if self._tokenizer is None or not ids:
-            return "".join(f" {token_id}" for token_id in ids)
-        return str(self._tokenizer.decode(ids))
+        self._cache, self._labels = cache, TokenLabels(tokenizer)
+        self.token = self._labels.label
 
     def contexts(self, places: Iterable[tuple[int, int]]) -> dict[tuple[int, int], tuple[str, str, str]]:
         """For each (sequence, position): the text before the token, its own, and the text after it."""
-        read = functools.lru_cache(1)(lambda sequence: self._cache.tokens(sequence).tolist())
+        read = functools.lru_cache(1)(lambda sequence: self._cache._tokens(sequence, False).tolist())
         return {place: self._split(read(place[0]), place[1]) for place in sorted(set(places))}
 
     def _split(self, ids: list[int], position: int) -> tuple[str, str, str]:
-        # Pieces don't decode alone: a space may belong to the join, and a character may span two tokens.
-        start = max(position - _BEFORE, 0)
-        before, through, whole = (self._decode(ids[start : position + n]) for n in (0, 1, 1 + _AFTER))
-        begin, end = (len(os.path.commonprefix([part, whole])) for part in (before, through))  # noqa: RUF071
-        end = max(end + (end < len(through)), begin)
-        return whole[:begin], whole[begin:end], whole[end:]
+        if ids[position] < 0:
+            return "", "", ""
+        # The context stops at padding and at masked tokens, so that it never joins text that was apart.
+        lowest, highest = position, position + 1
+        while lowest > max(position - _BEFORE, 0) and ids[lowest - 1] >= 0:
+            lowest -= 1
+        while highest < min(position + 1 + _AFTER, len(ids)) and ids[highest] >= 0:
+            highest += 1
+
+        @functools.cache
+        def text(start: int, end: int) -> str:
+            return self._labels.decode(ids[start:end])
+
+        def is_whole(start: int, end: int) -> bool:
+            return BROKEN_CHARACTER not in text(start, end)
+
+        # A character may span several tokens. So the token is widened to whole characters, and the context
+        # is narrowed to them.
+        spans = [
+            (start, end) for start in range(lowest, position + 1) for end in range(position + 1, highest + 1)
+        ]
+        spans.sort(key=lambda span: span[1] - span[0])
+        span = next((span for span in spans if is_whole(*span)), None)
+        if span is None:
+            return "", self.token(ids[position]), ""
+        start, end = span
+        first = next((first for first in range(lowest, start) if is_whole(first, end)), start)
+        last = next((last for last in range(highest, end, -1) if is_whole(first, last)), end)
+
+        # Tokens don't decode alone, since a space may belong to the join. So we compare the longer texts.
+        whole = text(first, last)
+        begin, finish = (len(os.path.commonprefix([text(first, cut), whole])) for cut in span)  # noqa: RUF071
+        finish = max(finish + (finish < len(text(first, end))), begin)
+        return whole[:begin], whole[begin:finish] or self.token(ids[position]), whole[finish:]

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, overload
 
@@ -12,8 +13,11 @@ from fastatlas import _checks
 from fastatlas._modes import evaluating
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
 from fastatlas.models import _modules
-from fastatlas.models._calls import Calls
-from fastatlas.models._masks import CallMasks, MaskFunction
+from fastatlas.models._block import Block
+from fastatlas.models._far_rows import within_reach
+from fastatlas.models._following import Follower, Visit, check_mask
+from fastatlas.models._interception import Method
+from fastatlas.models._rows import MaskFunction
 
 Edit = Callable[[Tensor], Tensor]
 
@@ -57,17 +61,32 @@ def attach(
 ) -> contextlib.AbstractContextManager[OverlapTracker | None]:
     """Put `layer` on the output of a submodule for the length of a `with` block.
 
+    The block acts on the calls of the thread that opened it, and of the threads that are started inside it.
+
     Args:
         model: any module.
-        module_name: a name from `model.named_modules()`. The first tensor of its output is used.
+        module_name: a name from `model.named_modules()`. The first tensor of its output is used, on every
+            call of the module and before its forward hooks.
         layer: activations are moved to its device and dtype, and back.
-        mode: "observe" changes nothing, and gives the block a new `OverlapTracker` of the rows that pass.
-            "replace" splices the reconstruction in, and "edit" what `edit` returns, both with gradients.
+        mode: "observe" changes nothing. "replace" splices the reconstruction in, and "edit" splices in
+            what `edit` returns. Both pass gradients, and leave alone the rows far beyond the layer's data.
         edit: for mode "edit". It gets a copy of each call's counted rows [n, D], of which there may be none,
-            and returns as many, as `layer.steer` does.
-        mask: called with the model's arguments, it returns [...] flags, true for the rows that count. The
-            others, and those that an `attention_mask` argument rules out, pass through untouched. A mask of
-            the model's that can't be laid on the rows is an error, unless this is given.
+            and returns as many, as `layer.steer` does. With `mask`, it gets the far rows too.
+        mask: called with the model's arguments, it returns [...] flags, true for the rows that count.
+            The other rows and the model's padding pass through untouched.
+
+    Returns:
+        A context manager. In mode "observe" it gives a new `OverlapTracker` of the rows that count.
+
+    Raises:
+        ValueError: inside the block, if there is no `mask` and it cannot be known which rows are padding.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
+        >>> with attach(model, "0", AtlasAutoencoder(8, n_charts=4, chart_dim=2)) as tracker:
+        ...     output = model(torch.randn(10, 4))
+        >>> int(tracker.count)
+        10
     """
     module = _modules.find(model, module_name)
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
@@ -82,7 +101,7 @@ def attach(
         raise ValueError(f'edit needs mode="edit", got mode={mode!r}')
     if not isinstance(layer, AtlasAutoencoder):
         raise TypeError(f"layer must be an AtlasAutoencoder, got {type(layer).__name__}")
-    calls = Calls(model, module_name, mask)
+    check_mask(mask)
     tracker = None
     if mode == "observe":
         with torch.inference_mode(False):  # the tracker outlives the block
@@ -90,28 +109,39 @@ def attach(
 
     turn = threading.Lock()  # for DataParallel's threads, which share the layer and the tracker
 
-    def apply(output: Any, masks: CallMasks) -> Any:
+    def visit_module(visit: Visit, forward: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = forward(*args, **kwargs)
         activations, rebuild = _modules.split_output(output, module_name)
         if activations.shape[-1] != layer.dim:
             raise ValueError(
                 f"module {module_name!r} must return rows of the layer's width, [..., {layer.dim}], "
                 f"got {list(activations.shape)}"
             )
-        counted = masks.for_rows(activations)
+        counted = visit.rows(activations).counted
         with contextlib.nullcontext() if torch.compiler.is_compiling() else turn:
-            if edit is not None:
-                return rebuild(_edited(layer, edit, activations, counted))
-            if tracker is None:
+            if tracker is not None:
+                _observe(layer, tracker, activations.detach(), counted)
+                return output
+            if edit is None or mask is None:
+                near = within_reach(layer, activations.to(layer.centre.device)).to(activations.device)
+                counted = near if counted is None else counted & near
+            if edit is None:
                 return rebuild(_reconstruct(layer, activations, counted))
-            _observe(layer, tracker, activations.detach(), counted)
-        return None
+            return rebuild(_edited(layer, edit, activations, counted))
 
-    @contextlib.contextmanager
-    def attached() -> Iterator[OverlapTracker | None]:
-        with calls.splicing(apply) if tracker is None else calls.watching(apply):
-            yield tracker
+    return _attached(Follower(model, [module], visit_module, mask).block, tracker)
 
-    return attached()
+
+@contextlib.contextmanager
+def _attached(block: Block, tracker: OverlapTracker | None) -> Iterator[OverlapTracker | None]:
+    with block.open():
+        yield tracker
+    if block.had_other_call and not block.had_own_call:
+        warnings.warn(
+            "This attach block did nothing: the model ran only on threads that were not started inside it. "
+            "Open the block on the thread that runs the model.",
+            stacklevel=3,
+        )
 
 
 def _reconstruct(layer: AtlasAutoencoder, activations: Tensor, counted: Tensor | None) -> Tensor:
@@ -147,5 +177,5 @@ def _observe(
     counted = None if counted is None else counted.to(device)
     # In training mode, a custom gate could draw on the model's random numbers or change its own statistics.
     with evaluating(layer.gate):
-        route = layer.route(activations.to(device), counted)
-    tracker.update(route.alpha, counted, charts=route.charts)
+        alpha, charts = layer._overlap_weights(activations.to(device), counted)
+    tracker.update(alpha, counted, charts=charts)

@@ -1,221 +1,344 @@
-"""Carrying each call's masks down to a submodule.
+"""Following a model's tokens down through its modules' calls.
 
-A call need not begin at the model: `generate` runs an encoder alone, and PEFT and `torch.compile` run what
-they wrap. So every module on the way down is watched, and each thread keeps the calls that it is inside.
+A mask belongs to the tokens that are passed in the same call. So each module on the way down is asked: was
+it given tokens of its own? If so, its own mask applies from there inwards. If not, it works on its caller's.
+The names of the modules play no part.
 """
 
-import collections
-import contextlib
+import functools
 import inspect
-import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fastatlas._modes import recomputing
-from fastatlas.models import _modules
-from fastatlas.models._masks import CACHES, CallMasks, GivenMask, MaskFunction, after_first_token
+from fastatlas.models._tokens import Tokens, cache_in, read_tokens, with_first_tokens, with_label_padding
 
-_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+# Arguments, as transformers and torch.nn name them.
 _TOKENS = ("input_ids", "inputs_embeds")
-# Read where they apply, or not about padding. Any other mask may be true for padding or for the rest.
-_KNOWN = ("attention_mask", "_key_padding_mask", "src_mask", "tgt_mask", "memory_mask")
-# How many forward passes may await their backward pass under activation checkpointing.
-_PENDING_CALLS = 256
+_DECODER_TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
+_MEDIA = ("pixel_values", "input_features", "input_values")
+ENCODER_OUTPUTS = ("encoder_hidden_states", "key_value_states", "memory")
+PADDING_MASKS = (
+    "attention_mask",
+    "decoder_attention_mask",
+    "encoder_attention_mask",
+    "src_key_padding_mask",
+    "tgt_key_padding_mask",
+    "memory_key_padding_mask",
+)
+_CAUSAL_MASKS = ("src_mask", "tgt_mask", "memory_mask")
 
 
-class _Level(NamedTuple):
-    """A module on the way down."""
+class Level(NamedTuple):
+    """A module on the way down, with what its signature says."""
 
     module: nn.Module
     parameters: tuple[str, ...]
-    masks: tuple[str, ...]  # the arguments that may mask the submodule's rows
-    is_root: bool  # the caller's model, or what that only wraps
-    sequence_first: bool
+    # torch's own transformers say whether their rows are [L, B, D]. None for other modules.
+    length_first: bool | None
 
     @property
-    def is_model(self) -> bool:
-        """Further in, masks have been turned into forms of the model's own."""
-        return any(name in self.parameters for name in _TOKENS)
+    def takes_padding_mask(self) -> bool:
+        return any(name in self.parameters for name in PADDING_MASKS)
+
+    def by_name(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
 
 
-class _Call(NamedTuple):
-    masks: CallMasks = CallMasks()
-    first_node: int | None = None  # of the autograd graph
-    has_root: bool = False
-    takes_masks: bool = False
-    # In a decoder: the encoder's output, and its mask.
-    memory: tuple[Any, Any] = (None, None)
-
-
-def _levels(model: nn.Module, module_name: str) -> list[_Level]:
-    path = module_name.split(".") if module_name else []
-    modules = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
-    levels: list[_Level] = []
-    decoding = False
-    for depth, module in reversed(list(enumerate(modules))):
-        wraps = isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules
-        if (wraps or isinstance(module, nn.ModuleList | nn.ModuleDict)) and depth < len(path):
-            continue
+def level_of(module: nn.Module) -> Level:
+    if "forward" in vars(module):
         parameters = tuple(inspect.signature(module.forward).parameters)
-        # From an encoder-decoder model outwards, attention_mask is about the encoder's tokens.
-        in_encoder = "encoder" in path[depth:]
-        decoding = decoding or ("decoder_attention_mask" in parameters and not in_encoder)
-        side = "tgt" if "tgt_key_padding_mask" in parameters and not in_encoder else "src"
-        masks = "decoder_attention_mask" if decoding else "attention_mask", f"{side}_key_padding_mask"
-        attention = (
-            next((m for m in module.modules() if isinstance(m, nn.MultiheadAttention)), None)
-            if masks[1] in parameters
-            else None
-        )
-        levels.insert(
-            0, _Level(module, parameters, masks, False, attention is not None and not attention.batch_first)
-        )
-    return [levels[0]._replace(is_root=True), *levels[1:]]
-
-
-def _begun(level: _Level, inputs: dict[str, Any]) -> _Call:
-    recorded = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    unclear = tuple(
-        (name, value)
-        for name, value in inputs.items()
-        if name.endswith("mask") and isinstance(value, Tensor) and not name.endswith(_KNOWN)
-    )
-    return _Call(
-        CallMasks(unclear=unclear), torch._C._autograd._get_sequence_nr() if recorded else None, level.is_root
-    )
-
-
-def _token_ids(level: _Level, inputs: dict[str, Any], outer: Tensor | None, is_first: bool) -> Tensor | None:
-    if level.masks[0] == "decoder_attention_mask":
-        found, outer = inputs.get("decoder_input_ids"), None
-    elif is_first and not level.is_model:
-        found = inputs.get("input_ids", next(iter(inputs.values()), None))
     else:
-        found = inputs.get("input_ids")
-    return found if isinstance(found, Tensor) and found.dtype in (torch.int64, torch.int32) else outer
+        parameters = _parameters_of(type(module).forward)
+    length_first = None
+    if "src_key_padding_mask" in parameters or "tgt_key_padding_mask" in parameters:
+        attentions = (inner for inner in module.modules() if isinstance(inner, nn.MultiheadAttention))
+        length_first = next((not attention.batch_first for attention in attentions), None)
+    return Level(module, parameters, length_first)
 
 
-def _without_free_slots(mask: Any, cache: Any, n_tokens: int | None) -> Any:
-    """Some models pad a 2-D mask to the full length of a static cache."""
-    if n_tokens is None or not getattr(cache, "is_compileable", False) or getattr(mask, "ndim", None) != 2:
-        return mask
-    return mask[:, : int(cache.get_seq_length()) + n_tokens]
+@functools.lru_cache(maxsize=256)
+def _parameters_of(forward: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
-class Calls:
-    """Knows, inside `splicing` or `watching`, which of the rows that reach `module_name` count."""
+class Call(NamedTuple):
+    """The innermost call that was given tokens."""
 
-    def __init__(self, model: nn.Module, module_name: str, mask: MaskFunction | None) -> None:
-        if mask is not None and not callable(mask):
-            raise TypeError(f"mask must be a function of the model's inputs, got {type(mask).__name__}")
-        self.mask, self.levels = mask, _levels(model, module_name)
-        self.takes_masks = any(name in level.parameters for level in self.levels for name in level.masks)
-        self.local = threading.local()
-        self.local.call = None
-        self.earlier: collections.deque[tuple[int, CallMasks]] = collections.deque(maxlen=_PENDING_CALLS)
+    outer: "Call | None"  # the call around it that was given tokens
+    level: Level
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: Tensor | None  # its tokens, as it was given them
+    tokens: Tokens
+    # In an encoder-decoder model: the decoder's tokens. Then `tokens` are the encoder's.
+    decoder_tokens: Tokens | None = None
+    # In a decoder: the encoder's output, and the tokens that it came from.
+    encoder_output: Tensor | None = None
+    encoder_tokens: Tokens | None = None
+    other_inputs: tuple[str, ...] = ()  # arguments that are not tokens and have rows too, such as images
+    unknown_masks: tuple[tuple[str, Tensor], ...] = ()  # arguments that may mark padding, in either sense
+    length_first: bool | None = None
 
-    @contextlib.contextmanager
-    def splicing(
-        self, finish: Callable[[Any, CallMasks], Any], hook: _modules.Hook | None = None
-    ) -> Iterator[None]:
-        """`finish(output, masks)` gives what the submodule returns, before any of its hooks run."""
-        with contextlib.ExitStack() as stack:
-            for level in self.levels[:-1]:
-                stack.enter_context(_modules.intercepted(level.module, self._around(level, None)))
-            last = self.levels[-1]
-            stack.enter_context(_modules.intercepted(last.module, self._around(last, finish), hook))
-            yield
 
-    def watching(self, look: Callable[[Any, CallMasks], object]) -> contextlib.AbstractContextManager[None]:
-        """`look(output, masks)` sees what the submodule's earlier hooks made of its output."""
+class Wanted(NamedTuple):
+    """What to work out besides the padding."""
 
-        def note(output: Any, masks: CallMasks) -> Any:
-            self.local.masks = masks
-            return output
+    first_tokens: bool = False
+    token_ids: bool = False
 
-        def hook(module: nn.Module, inputs: Any, output: Any) -> None:
-            look(output, self.local.masks)
 
-        return self.splicing(note, hook)
+def enter(
+    level: Level, outer: Call | None, args: tuple[Any, ...], kwargs: dict[str, Any], wanted: Wanted
+) -> Call:
+    """What is known inside this call of `level`'s module. `outer` is what its caller knows."""
+    arguments = level.by_name(args, kwargs)
+    inputs = _main_input(level, arguments)
+    if outer is not None:
+        if outer.encoder_tokens is not None and _same_memory(inputs, outer.encoder_output):
+            return _on_encoder_output(outer, outer.encoder_tokens, inputs)
+        if not _brings_tokens(level, outer, inputs, arguments):
+            passed_on = _first_tensor(arguments, ENCODER_OUTPUTS)
+            if passed_on is None or _same_memory(passed_on, outer.encoder_output):
+                return outer
+            return outer._replace(encoder_output=passed_on)
 
-    def _around(self, level: _Level, finish: Callable[[Any, CallMasks], Any] | None) -> _modules.Around:
-        def around(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            outer = getattr(self.local, "call", None)
-            call = self.local.call = self._entered(level, outer, args, kwargs)
-            try:
-                output = forward(*args, **kwargs)
-            finally:
-                self.local.call = outer
-            return output if finish is None else finish(output, self._masks(call, args, output))
+    encoder_output = _first_tensor(arguments, ENCODER_OUTPUTS)
+    mask_name = _mask_name(level)
+    tokens = read_tokens(_batch_first(inputs, level), mask_name, arguments, wanted.first_tokens)
+    if outer is not None and (not _is_media(level, arguments) or _same_memory(inputs, outer.inputs)):
+        # An encoder-decoder model hands the encoder's output to its decoder alone.
+        is_decoder = encoder_output is not None and outer.decoder_tokens is not None
+        earlier = outer.decoder_tokens if is_decoder and outer.decoder_tokens is not None else outer.tokens
+        tokens = _continued(tokens, earlier, level, inputs, arguments, wanted)
+    return Call(
+        outer=outer,
+        level=level,
+        args=args,
+        kwargs=kwargs,
+        inputs=inputs,
+        tokens=tokens,
+        decoder_tokens=_decoder_tokens(level, outer, tokens, arguments, wanted),
+        encoder_output=encoder_output,
+        encoder_tokens=_encoder_tokens(level, outer, encoder_output, arguments, wanted),
+        other_inputs=_other_inputs(outer, inputs, tokens, arguments),
+        unknown_masks=_unknown_masks(outer, level, arguments),
+        length_first=level.length_first,
+    )
 
-        return around
 
-    def _entered(
-        self, level: _Level, outer: _Call | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> _Call:
-        inputs = {**dict(zip(level.parameters, args, strict=False)), **kwargs}
-        call = _begun(level, inputs) if outer is None else outer
-        given, tokens, unclear, token_ids = call.masks
-        new = next((inputs[name] for name in _TOKENS if isinstance(inputs.get(name), Tensor)), None)
-        if outer is None or level.is_model or level.masks[1] in level.parameters:
-            is_own = new is not None and new.ndim > 1 and level.masks[0] == "attention_mask"
-            n_tokens = new.shape[1] if new is not None and is_own else None
-            cache = next((inputs[name] for name in CACHES if inputs.get(name) is not None), None)
-            for name in level.masks:
-                if inputs.get(name) is not None:
-                    inputs[name] = _without_free_slots(inputs[name], cache, n_tokens)
-                    given += (
-                        GivenMask(name, inputs[name], cache is not None, n_tokens, level.sequence_first),
-                    )
-        if self.mask is after_first_token:
-            # The innermost model knows its own side of an encoder-decoder, and any virtual tokens.
-            if level.is_model and new is not None:
-                tokens = after_first_token(**inputs)
-            elif outer is None and level.is_root and args and isinstance(args[0], Tensor):
-                tokens = after_first_token(args[0], inputs.get("attention_mask"))
-        elif self.mask is not None and outer is None and (level.is_root or not (args or recomputing())):
-            tokens = self.mask(*args, **kwargs)  # keywords mean the same wherever a call begins
-            if not isinstance(tokens, Tensor):
-                raise TypeError(f"mask must return a torch.Tensor, got {type(tokens).__name__}")
-        memory = call.memory
-        if memory[0] is None and inputs.get("encoder_hidden_states") is not None:
-            memory = inputs["encoder_hidden_states"], inputs.get("encoder_attention_mask")
-        takes_masks = call.takes_masks or any(name in level.parameters for name in level.masks)
-        masks = CallMasks(given, tokens, unclear, _token_ids(level, inputs, token_ids, outer is None))
-        return _Call(masks, call.first_node, call.has_root, takes_masks, memory)
+def _on_encoder_output(outer: Call, tokens: Tokens, inputs: Tensor | None) -> Call:
+    """The call that makes cross-attention's keys or values, which are the encoder's tokens."""
+    is_as_given = inputs is outer.encoder_output and outer.length_first is None
+    return outer._replace(
+        tokens=tokens,
+        decoder_tokens=None,
+        encoder_tokens=None,
+        other_inputs=(),
+        length_first=False if is_as_given else outer.length_first,
+    )
 
-    def _masks(self, call: _Call, args: tuple[Any, ...], output: Any) -> CallMasks:
-        if recomputing() and not call.has_root:
-            # Autograd numbers its nodes in order, which tells the call that is being repeated.
-            node = torch._C._current_autograd_node()._sequence_nr()
-            for first_node, masks in self.earlier:
-                if first_node <= node:
-                    return masks
-        masks = call.masks
-        if self.mask is not None and masks.tokens is None:
-            raise RuntimeError("mask needs the model's inputs: call the model that was given to attach")
-        if self.takes_masks and not call.takes_masks and not torch.compiler.is_compiling():
-            warnings.warn(
-                "The attached module was called from outside its model, so padding is counted.", stacklevel=6
-            )
-        if args and args[0] is call.memory[0]:  # cross-attention's keys and values
-            padding = call.memory[1]
-            masks = masks._replace(
-                given=() if padding is None else (GivenMask("encoder_attention_mask", padding),),
-                token_ids=None,
-            )
-            if self.mask is after_first_token:
-                masks = masks._replace(tokens=after_first_token(*call.memory))
-        elif (
-            self.mask is after_first_token
-            and masks.tokens is not None
-            and getattr(output, "shape", ())[1:-1] == (1,)
-        ):
-            masks = masks._replace(tokens=masks.tokens[:, -1:])  # a head may take the last token alone
-        if call.first_node is not None:
-            self.earlier.appendleft((call.first_node, masks))
-        return masks
+
+def _first_tensor(arguments: Mapping[str, Any], names: tuple[str, ...]) -> Tensor | None:
+    return next((arguments[name] for name in names if isinstance(arguments.get(name), Tensor)), None)
+
+
+def _main_input(level: Level, arguments: Mapping[str, Any]) -> Tensor | None:
+    """The tokens if the call names them, and otherwise its first argument."""
+    names = [name for name in (*level.parameters[:1], *arguments) if name in arguments][:1]
+    return _first_tensor(arguments, (*_TOKENS, *(name for name in names if "mask" not in name)))
+
+
+def _batch_first(inputs: Tensor | None, level: Level) -> Tensor | None:
+    is_length_first = level.length_first and inputs is not None and inputs.ndim > 2
+    return inputs.transpose(0, 1) if is_length_first and inputs is not None else inputs
+
+
+def _same_memory(first: Tensor | None, second: Tensor | None) -> bool:
+    """Whether two tensors are one, or views of all of one."""
+    if first is None or second is None or first is second:
+        return first is not None and first is second
+    if torch.compiler.is_compiling() or type(first) is not Tensor or type(second) is not Tensor:
+        return False
+    return first.numel() == second.numel() and first.data_ptr() == second.data_ptr() != 0
+
+
+def _mask_name(level: Level) -> str:
+    """The argument that marks the padding of the module's main input."""
+    names = ("src_key_padding_mask", "tgt_key_padding_mask")
+    return next((name for name in names if name in level.parameters), "attention_mask")
+
+
+def _is_media(level: Level, arguments: Mapping[str, Any]) -> bool:
+    """Whether this is a call of an image or audio encoder."""
+    names = tuple(name for name in _MEDIA if name in level.parameters)
+    return _first_tensor(arguments, _TOKENS) is None and _first_tensor(arguments, names) is not None
+
+
+def _brings_tokens(level: Level, outer: Call, inputs: Tensor | None, arguments: Mapping[str, Any]) -> bool:
+    """Whether this call says more about its tokens than its caller did."""
+    if _first_tensor(arguments, _TOKENS) is not None or _is_media(level, arguments):
+        return True
+    if _mask_name(level) != "attention_mask" or "decoder_input_ids" in level.parameters:
+        return True
+    # Inside a model, masks take forms of the model's own. A plain one is news only if we have none for these
+    # rows, as when an audio model has shortened its input.
+    mask = arguments.get("attention_mask")
+    if inputs is None or not isinstance(mask, Tensor) or mask.is_floating_point():
+        return False
+    is_for_inputs = mask.ndim == 2 and mask.shape == inputs.shape[:2]
+    return is_for_inputs and (outer.tokens.real is None or outer.tokens.shape != tuple(mask.shape))
+
+
+def _continued(
+    tokens: Tokens,
+    earlier: Tokens,
+    level: Level,
+    inputs: Tensor | None,
+    arguments: Mapping[str, Any],
+    wanted: Wanted,
+) -> Tokens:
+    """`tokens`, completed from `earlier`, the caller's description of what may be the same tokens."""
+    if tokens.ids is None and wanted.token_ids and earlier.ids is not None:
+        tokens = tokens._replace(ids=_ids_behind(tokens, earlier.ids, level, inputs))
+    if tokens.real is not None:
+        return tokens
+    # A second tower, say, that could have been given the mask and was not.
+    has_other_ids = (
+        level.takes_padding_mask
+        and tokens.doubt is None
+        and inputs is tokens.ids
+        and earlier.ids is not None
+        and not _same_memory(tokens.ids, earlier.ids)
+    )
+    if tokens.shape != earlier.shape or has_other_ids:
+        return tokens if tokens.doubt else _unless_padded(tokens, earlier)
+
+    # The call has no mask, or one that the outer model has turned into a form of its own.
+    tokens = earlier._replace(ids=earlier.ids if tokens.ids is None else tokens.ids)
+    has_own_cache = earlier.real is None and cache_in(arguments) is not None
+    if wanted.first_tokens and has_own_cache and inputs is not None and len(tokens.shape) == 2:
+        tokens = with_first_tokens(tokens, None, arguments, inputs.device)
+    return tokens
+
+
+def _unless_padded(tokens: Tokens, earlier: Tokens) -> Tokens:
+    """Tokens with no mask of their own, which may have been made from `earlier`, padding included."""
+    if earlier.doubt is None and is_all_true(earlier.real):
+        return tokens
+    doubt = f"{earlier.mask_name} marks padding, but an inner model was given other tokens and no mask."
+    return tokens._replace(doubt=doubt, first=None)
+
+
+def is_all_true(flags: Tensor | None) -> bool:
+    """Whether `flags` is known to leave nothing out. This waits for the device, so only doubts ask it."""
+    return flags is None or (not torch.compiler.is_compiling() and bool(flags.all()))
+
+
+def _ids_behind(tokens: Tokens, ids: Tensor, level: Level, inputs: Tensor | None) -> Tensor | None:
+    """The caller's `ids`, arranged like the vectors `inputs` that were made from them."""
+    if level.length_first:  # the caller's ids may be [B, L] or [L, B]
+        fitting = [view for view in (ids, ids.t()) if view.shape == tokens.shape]
+        return fitting[0] if len(fitting) == 1 else None
+    if ids.shape == tokens.shape:
+        return ids
+    if (
+        inputs is None
+        or inputs.shape[:2] != tokens.shape
+        or not hasattr(level.module, "get_input_embeddings")
+    ):
+        return None
+    # Prompt tuning adds virtual tokens, which have no ids. The real ones are found by their embeddings.
+    model: Any = level.module
+    embedded = model.get_input_embeddings()(ids).to(inputs)
+    n_virtual = tokens.shape[1] - ids.shape[1]
+    for start in range(n_virtual + 1):
+        if torch.equal(inputs[:, start : start + ids.shape[1]], embedded):
+            return nn.functional.pad(ids, (start, n_virtual - start), value=-1)
+    return None
+
+
+def _decoder_tokens(
+    level: Level, outer: Call | None, source: Tokens, arguments: Mapping[str, Any], wanted: Wanted
+) -> Tokens | None:
+    """The decoder's tokens, if this is a call of a whole encoder-decoder model."""
+    if "src_key_padding_mask" in level.parameters and "tgt_key_padding_mask" in level.parameters:
+        inputs = _batch_first(_first_tensor(arguments, ("tgt",)), level)
+        return read_tokens(inputs, "tgt_key_padding_mask", arguments, wanted.first_tokens)
+    if "decoder_input_ids" not in level.parameters:
+        return None
+
+    inputs = _first_tensor(arguments, _DECODER_TOKENS)
+    if inputs is None or inputs.ndim < 2:
+        # BART then makes the decoder's tokens from the encoder's, and gives them no mask.
+        return _unless_padded(Tokens(source.shape), source)
+    tokens = read_tokens(inputs, "decoder_attention_mask", arguments, wanted.first_tokens)
+    labels = arguments.get("labels")
+    if inputs is labels:
+        tokens = tokens._replace(ids=None)  # the model will shift them
+    has_target_ids = (
+        isinstance(labels, Tensor) and labels.shape == tokens.shape and not labels.is_floating_point()
+    )
+    if has_target_ids and arguments.get("decoder_attention_mask") is None:
+        return with_label_padding(tokens, arguments["labels"])
+    if outer is not None and outer.decoder_tokens is not None:
+        return _continued(tokens, outer.decoder_tokens, level, inputs, arguments, wanted)
+    return tokens
+
+
+def _encoder_tokens(
+    level: Level, outer: Call | None, output: Tensor | None, arguments: Mapping[str, Any], wanted: Wanted
+) -> Tokens | None:
+    """The tokens that the encoder's `output` came from, if this is a call of a decoder."""
+    if output is None:
+        return None
+    mask_name = "memory_key_padding_mask" if "memory" in arguments else "encoder_attention_mask"
+    own_arguments = {mask_name: arguments.get(mask_name)}  # the cache and the positions are the decoder's
+    tokens = read_tokens(_batch_first(output, level), mask_name, own_arguments, wanted.first_tokens)
+    if outer is None:
+        return tokens
+    earlier = outer.tokens if outer.decoder_tokens is not None else outer.encoder_tokens
+    return tokens if earlier is None else _continued(tokens, earlier, level, output, own_arguments, wanted)
+
+
+def _other_inputs(
+    outer: Call | None, inputs: Tensor | None, tokens: Tokens, arguments: Mapping[str, Any]
+) -> tuple[str, ...]:
+    """The user's other inputs that have rows, as far in as they are passed on."""
+    return tuple(
+        name
+        for name, value in arguments.items()
+        if isinstance(value, Tensor)
+        and value.is_floating_point()
+        and value.ndim >= 2
+        and value is not inputs
+        and value.shape != tokens.shape
+        and "mask" not in name
+        and name not in (*ENCODER_OUTPUTS, *_DECODER_TOKENS, "tgt")
+        and (outer is None or name in outer.other_inputs or name in _MEDIA)
+    )
+
+
+def _unknown_masks(
+    outer: Call | None, level: Level, arguments: Mapping[str, Any]
+) -> tuple[tuple[str, Tensor], ...]:
+    if outer is None:
+        return unknown_masks_in(arguments, level)
+    if outer.level.takes_padding_mask:  # then the masks further in are the model's own forms of that one
+        return outer.unknown_masks
+    return outer.unknown_masks + unknown_masks_in(arguments, level)
+
+
+def unknown_masks_in(arguments: Mapping[str, Any], level: Level) -> tuple[tuple[str, Tensor], ...]:
+    """Masks that some models make true for the padding, and others for the rest."""
+    if level.length_first is not None and "mask" in level.parameters[:2]:
+        return ()  # torch.nn.TransformerEncoder's is a causal mask
+    return tuple(
+        (name, value)
+        for name, value in arguments.items()
+        if name.endswith("mask")
+        and isinstance(value, Tensor)
+        and name not in (*PADDING_MASKS, *_CAUSAL_MASKS)
+    )

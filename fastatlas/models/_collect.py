@@ -1,32 +1,31 @@
 """A model's activations as a stream."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from fastatlas._modes import evaluating
 from fastatlas.models import _modules
-from fastatlas.models._calls import Calls
-from fastatlas.models._masks import CallMasks, MaskFunction
+from fastatlas.models._following import Follower, Visit, check_mask
+from fastatlas.models._interception import Method
+from fastatlas.models._rows import MaskFunction
 
 _Taken = TypeVar("_Taken")
 
 
-def _counted_rows(activations: Tensor, masks: CallMasks) -> Tensor:
-    counted = masks.for_rows(activations)
-    rows = activations.clone() if counted is None else activations[counted]
-    return rows.reshape(-1, activations.shape[-1])
-
-
-class _Collected(Exception):
-    """Ends a forward pass that has reached the wanted module."""
+class _Stop(Exception):
+    """Ends a forward pass at the module, once its output has been taken."""
 
 
 class Activations:
-    """Runs a model as far as one of its modules. Iterating gives the rows that count, batch by batch."""
+    """Runs a model to get one module's output. Iterating gives the rows that count, batch by batch.
+
+    Only running the whole model shows whether it calls the module again. So the first batch of each size runs
+    to the end. If the module has never run twice, the other batches stop there.
+    """
 
     def __init__(
         self, model: nn.Module, module_name: str, batches: Iterable[Any], mask: MaskFunction | None
@@ -36,21 +35,24 @@ class Activations:
             raise TypeError(
                 f"batches must be an iterable of batches, such as a list, got one {type(batches).__name__}"
             )
-        self.model, self.module_name, self.batches = model, module_name, batches
-        self.calls = Calls(model, module_name, mask)
-        self.started = False
+        check_mask(mask)
+        self.model, self.module_name, self.batches, self.mask = model, module_name, batches, mask
+        self._has_started = self._runs_twice = False
+        self._sizes_run_whole: set[object] = set()
 
     def __iter__(self) -> Iterator[Tensor]:
-        if self.started and isinstance(self.batches, Iterator):
+        if self._has_started and isinstance(self.batches, Iterator):
             raise TypeError(
                 "batches must be re-iterable, like a list or a DataLoader, to be read more than once, "
                 f"got a {type(self.batches).__name__}"
             )
-        self.started = True
+        self._has_started = True
         for batch in self.batches:
-            yield self.run(batch, _counted_rows)
+            parts = self.run(batch, _counted_rows)
+            yield parts.pop() if len(parts) == 1 else torch.cat(parts)
 
-    def _arguments(self, batch: Any) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, batch: Any) -> tuple[list[Any], dict[str, Any]]:
+        """The batch as the model's arguments and keywords, on the model's device."""
         first = next(self.model.parameters(), None)
 
         def moved(value: Any) -> Any:
@@ -63,47 +65,105 @@ class Activations:
         return [moved(value) for value in (batch if isinstance(batch, tuple | list) else [batch])], {}
 
     @torch.no_grad()
-    def run(self, batch: Any, take: Callable[[Tensor, CallMasks], _Taken]) -> _Taken:
-        """What `take` makes of the module's first output [..., D], which it must copy to keep."""
-        args, kwargs = self._arguments(batch)
+    def run(
+        self, batch: Any, take: Callable[[Tensor, Visit], _Taken], token_ids: bool = False
+    ) -> list[_Taken]:
+        """What `take` makes of each of the module's outputs [..., D]. It must copy what it keeps."""
+        args, kwargs = self.arguments(batch)
         # FSDP frees its gathered weights in hooks that an interrupted forward pass would never reach.
         sharded: list[Any] = [module for module in self.model.modules() if hasattr(module, "reshard")]
-        found: list[_Taken] = []
+        size = _rough_size(args, kwargs)
+        stops_early = size in self._sizes_run_whole and not (self._runs_twice or sharded)
+        taken: list[_Taken] = []
+        widths: list[int] = []
+        n_calls = 0
 
-        def keep(output: Any, masks: CallMasks) -> None:
-            found.append(take(_modules.split_output(output, self.module_name)[0], masks))
-            if not sharded:
-                raise _Collected
+        def visit_module(visit: Visit, forward: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            nonlocal n_calls
+            n_calls += 1
+            output = forward(*args, **kwargs)
+            activations, _ = _modules.split_output(output, self.module_name)
+            widths.append(activations.shape[-1])
+            self._check_one_width(widths)
+            taken.append(take(activations, visit))
+            if stops_early:
+                raise _Stop
+            return output
 
-        with (
-            self.calls.watching(keep),
-            evaluating(self.model),
-            contextlib.suppress(_Collected),
-        ):
-            self.model(*args, **kwargs)
+        follower = Follower(self.model, [self.module], visit_module, self.mask, token_ids)
+        try:
+            with follower.block.open(), evaluating(self.model):
+                self.model(*args, **kwargs)
+        except Exception:
+            _offload_again(self.model)
+            # What follows the module may need inputs that the batch lacks, as T5's decoder does.
+            if sharded or not taken or len(taken) < n_calls:
+                raise
         for module in sharded:  # its root stays gathered, awaiting a backward pass
             module.reshard()
-        if not found:
+        if not taken:
             raise ValueError(
                 f"module_name must name a module that the model calls, got {self.module_name!r}, "
                 f"a {type(self.module).__name__} that did not run"
             )
-        return found[0]
+        self._sizes_run_whole.add(size)
+        self._runs_twice |= len(taken) > 1
+        return taken
+
+    def _check_one_width(self, widths: list[int]) -> None:
+        if widths[-1] != widths[0]:
+            raise ValueError(
+                f"module {self.module_name!r} must return rows of one width, got {widths[0]} and then "
+                f"{widths[-1]} in one pass. The model reuses it: name a module that runs once."
+            )
+
+
+def _counted_rows(activations: Tensor, visit: Visit) -> Tensor:
+    counted = visit.rows(activations).counted
+    rows = activations.clone() if counted is None else activations[counted]
+    return rows.reshape(-1, activations.shape[-1])
+
+
+def _rough_size(args: list[Any], kwargs: dict[str, Any]) -> object:
+    """The same for batches that have the same arguments, with sizes between the same powers of two."""
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    sizes = tuple(tuple(size.bit_length() for size in tensor.shape) for tensor in tensors)
+    return len(args), tuple(kwargs), sizes
+
+
+def _offload_again(model: nn.Module) -> None:
+    """accelerate offloads a module's weights after its forward pass, which an exception skips."""
+    for module in model.modules():
+        if (hook := vars(module).get("_hf_hook")) is not None:
+            for part in getattr(hook, "hooks", [hook]):
+                if getattr(part, "offload", False):
+                    part.post_forward(module, None)
 
 
 def collect(
     model: nn.Module, module_name: str, batches: Iterable[Any], *, mask: MaskFunction | None = None
 ) -> Iterable[Tensor]:
-    """The output of one submodule as a re-iterable stream of [rows, D] tensors, one for each batch.
+    """The output of one submodule, as a stream that holds one batch at a time.
 
-    Each pass over the stream runs the model again, in eval mode and only as far as that module's first call,
-    and holds one batch at a time.
+    Each pass over the stream runs the model again, in eval mode. Most batches run only as far as the module.
 
     Args:
         model: any module.
-        module_name: a name from `model.named_modules()`. The first tensor of its output is taken.
+        module_name: a name from `model.named_modules()`. The first tensor of its output is taken, on every
+            call of the module and before its forward hooks.
         batches: the model's inputs. A dict is passed as keywords, and a tuple or list as arguments.
-        mask: called with the model's arguments, it returns [...] flags, true for the rows to keep. Rows that
-            an `attention_mask` argument rules out are dropped as well.
+        mask: called with the model's arguments, it returns [...] flags, true for the rows to keep.
+            The model's padding is dropped as well.
+
+    Returns:
+        An iterable of tensors [rows, D], one for each batch. It can be read again if `batches` can.
+
+    Raises:
+        ValueError: on reading, if there is no `mask` and it cannot be known which rows are padding.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 8), torch.nn.Linear(8, 1))
+        >>> [rows.shape for rows in collect(model, "0", [torch.randint(100, (2, 5))])]
+        [torch.Size([10, 8])]
     """
     return Activations(model, module_name, batches, mask)

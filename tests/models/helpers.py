@@ -3,6 +3,7 @@ import torch
 import transformers
 from torch import nn
 
+from fastatlas import AtlasAutoencoder, attach
 from tests.layer.helpers import DIM
 
 IDS = torch.randint(1, 50, (3, 7), generator=torch.Generator().manual_seed(0))
@@ -26,6 +27,23 @@ def gpt2():
         eos_token_id=None,
     )
     return transformers.GPT2LMHeadModel(config).eval()
+
+
+def llama():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).eval()
+
+
+def t5():
+    sizes = {"d_model": DIM, "d_kv": 3, "d_ff": 4, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+def counted(model, name, call, mask=None, dim=DIM):
+    with attach(model, name, AtlasAutoencoder(dim, 3, 2), mask=mask) as tracker:
+        call(model)
+    return int(tracker.count)
 
 
 def hidden(model, **inputs):

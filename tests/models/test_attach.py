@@ -136,7 +136,7 @@ def test_bad_input():
         attach(model, "transformer.h.1", layer, mode="splice")
     with pytest.raises(TypeError, match="layer must be an AtlasAutoencoder"):
         attach(model, "transformer.h.1", nn.Identity())
-    with attach(model, "transformer.h.1", layer, mask=even_ids):
+    with attach(model, "transformer.h.1", layer, mask=lambda ids: ids > 9):
         model(IDS)
         with pytest.raises(RuntimeError, match="call the model that was given"):
             model.transformer(IDS)

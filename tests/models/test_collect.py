@@ -7,8 +7,8 @@ from torch import nn
 
 import fastatlas
 from fastatlas import collect
-from tests.layer.helpers import DIM, rows
-from tests.models.helpers import IDS, PADDING, Wrapping, containers, even_ids, gpt2, hidden, hook_count
+from tests.layer.helpers import DIM, make, rows
+from tests.models.helpers import IDS, PADDING, Wrapping, containers, even_ids, gpt2, hidden, hook_count, t5
 
 
 def test_it_honours_both_masks_and_can_be_read_twice():
@@ -27,12 +27,44 @@ def test_it_stops_early_in_eval_mode_and_leaves_no_trace():
     model.transformer.h[0].train()
     model.transformer.h[2].register_forward_pre_hook(lambda *_: later.append(1))
     modes = [module.training for module in model.modules()]
-    for found in collect(model, "transformer.h.1", [IDS, IDS]):
+    for found in collect(model, "transformer.h.1", [IDS, IDS, IDS]):
         assert torch.is_grad_enabled() and not found.requires_grad
         assert [module.training for module in model.modules()] == modes
         assert hook_count(model) == 1
-    assert not later
+    assert len(later) == 1  # the first batch runs whole, to show whether the module is called again
     assert torch.equal(found, hidden(model.eval(), input_ids=IDS).flatten(0, 1))
+
+
+class Reusing(nn.Module):
+    """It calls `step` once for each token, through a module of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.step = nn.Sequential(nn.Tanh())
+
+    def forward(self, x):
+        return torch.stack([self.step(token) for token in x.unbind(1)], 1)
+
+
+def test_every_call_of_the_module_is_collected_as_it_is_spliced():
+    model, batches, seen = Reusing(), [rows(3, 1), rows(3, 1), rows(3, 4), rows(3, 4), rows(3, 1)], []
+    model.step[0].register_forward_hook(lambda module, inputs, output: output + 2)
+    with fastatlas.attach(model, "step.0", make(), mode="edit", edit=lambda x: seen.append(x) or x):
+        for x in batches:
+            model(x)
+    found = torch.cat(list(collect(model, "step.0", batches)))
+    assert torch.equal(found, torch.cat(seen))
+    assert torch.equal(found, torch.cat([x.transpose(0, 1).flatten(0, 1) for x in batches]).tanh())
+
+
+def test_a_module_that_is_reused_at_another_width_is_refused():
+    relu = nn.ReLU()
+    with pytest.raises(ValueError, match=f"one width, got {DIM} and then 2"):
+        list(collect(nn.Sequential(relu, nn.Linear(DIM, 2), relu), "0", [rows(3)]))
+
+
+def test_an_encoder_needs_no_inputs_for_its_decoder():
+    assert len(*collect(t5(), "encoder.block.0", [{"input_ids": IDS}])) == IDS.numel()
 
 
 @containers
@@ -96,6 +128,7 @@ def test_bad_input():
     assert hook_count(model) == 0
 
 
+@pytest.mark.slow
 def test_a_positional_mask_is_found_through_wrappers():
     model = torch.compile(nn.DataParallel(Wrapping()), backend="eager")
     [found] = collect(model, "_orig_mod.module.inner", [(rows(3, 7), PADDING)])

@@ -6,31 +6,14 @@ import torch
 import transformers
 from torch import nn
 
-from fastatlas import AtlasAutoencoder, after_first_token, attach, collect
+from fastatlas import after_first_token, attach, collect
 from tests.layer.helpers import DIM, make, rows
-from tests.models.helpers import IDS, PADDING, Wrapping, gpt2, hidden
+from tests.models.helpers import IDS, PADDING, Wrapping, counted, gpt2, hidden, llama, t5
 
 LEFT = PADDING.flip(1)
 REAL, SEQUENCES = int(PADDING.sum()), len(IDS)
 GENERATION = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
 first_or_not = pytest.mark.parametrize("mask", [None, after_first_token], ids=["all", "after the first"])
-
-
-def llama():
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).eval()
-
-
-def t5():
-    sizes = {"d_model": DIM, "d_kv": 3, "d_ff": 4, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, **sizes)
-    return transformers.T5ForConditionalGeneration(config).eval()
-
-
-def counted(model, name, call, mask=None, dim=DIM):
-    with attach(model, name, AtlasAutoencoder(dim, 3, 2), mask=mask) as tracker:
-        call(model)
-    return int(tracker.count)
 
 
 def lora(model):
@@ -85,11 +68,12 @@ def test_calls_that_begin_elsewhere(mask):
     ):
         assert counted(gpt2(), "transformer.h.1", call, mask) == REAL - SEQUENCES * (mask is not None)
     assert counted(Wrapping(), "inner", lambda model: model.forward(rows(3, 7), PADDING)) == REAL
-    with pytest.warns(UserWarning, match="padding is counted"):
+    with pytest.raises(ValueError, match="called from outside its model"):
         counted(Wrapping(), "inner", lambda model: model.inner(rows(3, 7)))
+    assert counted(Wrapping(), "inner", lambda model: model.inner(rows(3, 7)), lambda **_: PADDING) == REAL
 
 
-def test_a_static_cache_needs_a_mask_function():
+def test_a_static_cache_keeps_the_users_mask():
     def generate(model):
         model.generate(
             input_ids=IDS,
@@ -99,8 +83,7 @@ def test_a_static_cache_needs_a_mask_function():
             **GENERATION,
         )
 
-    with pytest.raises(ValueError, match="Pass `mask`"):
-        counted(llama(), "model.layers.0", generate, dim=8)
+    assert counted(llama(), "model.layers.0", generate, dim=8) == REAL + 2 * SEQUENCES
     assert counted(llama(), "model.layers.0", generate, after_first_token, 8) == REAL + SEQUENCES
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fastatlas import atlas_loss, attach, record_losses
+from fastatlas import after_first_token, atlas_loss, attach, record_losses
 from tests.layer.helpers import DIM, assert_near, gradients, loss_of, make, overlap_of, routing, rows
 from tests.models.helpers import IDS, PADDING, gpt2, hidden
 
@@ -22,7 +22,7 @@ def by_hand(model, x):
 
 
 @routing
-@pytest.mark.parametrize("how", ["eager", "checkpointed", "compiled"])
+@pytest.mark.parametrize("how", ["eager", "checkpointed", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_it_gives_the_losses_and_their_gradients(top_k, how):
     torch.compiler.reset()
     model = stack(top_k)
@@ -97,3 +97,41 @@ def test_a_copy_made_inside_the_block_does_not_record():
     with record_losses(twin) as again:
         twin(rows(9))
     assert again.total == record.total
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(nn.Tanh(), make(track_overlap=True))
+
+    def forward(self, inputs_embeds, attention_mask=None):
+        return self.blocks(inputs_embeds)
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "mask", [None, after_first_token, lambda x, _: x[..., 0] > 0], ids=["none", "first", "own"]
+)
+def test_it_follows_the_models_masks(mask, compiled):
+    torch.compiler.reset()
+    model, x = Padded(), rows(3, 7)
+    layer, counted = model.blocks[1], PADDING.bool()
+    if mask is not None:
+        counted = counted & mask(x, PADDING)
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+    for stance in ("default", "fail_on_recompile"):
+        layer.overlap.reset()
+        with torch.compiler.set_stance(stance), record_losses(model, mask=mask) as record:
+            run(x, PADDING)
+        assert_near(layer.overlap.compute(), overlap_of(layer, x.tanh()[counted]))
+        assert_near(record.total, loss_of(layer, x.tanh()[counted], entropy_weight=0))
+
+
+def test_a_mask_reaches_an_attached_layer():
+    model, layer = gpt2(), make()
+    with (
+        attach(model, "transformer.h.1", layer, mode="replace"),
+        record_losses(layer, mask=PADDING) as record,
+    ):
+        model(IDS)
+    assert_near(record.total, loss_of(layer, hidden(model, input_ids=IDS)[PADDING.bool()], entropy_weight=0))

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from benchmarks.models.transformer import STEPS, Size, Training
@@ -20,6 +21,7 @@ def test_a_transformer_follows_the_same_curve_on_either_backend(top_k):
     torch.testing.assert_close(fused, plain, rtol=1e-4, atol=0)
 
 
+@pytest.mark.slow
 def test_the_torchrun_example_finds_the_loop_that_no_rank_sees():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, "--nproc-per-node=2", "examples/distributed_training.py", "--fsdp"]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastatlas.models.cache.labels import Labelled
+from fastatlas.models.cache.checking import Digests
+from fastatlas.models.cache.files import Shard
 
 _MOST_RESERVED = 1 << 28  # bytes for a shard's rows, before they come
 
@@ -16,7 +17,7 @@ class Extent(NamedTuple):
     lengths: dict[str, int]
     n_batches: int = 0
     n_bytes: int = 0
-    digest: str = ""
+    digests: Digests = Digests()
 
 
 class Pending:
@@ -30,12 +31,14 @@ class Pending:
         self._buffers: dict[str, Tensor] = {}
         self.extent = Extent({})
 
-    def add(self, labelled: Labelled, digest: str) -> None:
+    def add(self, shard: Shard, sequence_lengths: Tensor, digests: Digests) -> None:
         lengths, n_batches, n_bytes, _ = self.extent
-        rows, context = labelled.shard.rows, labelled.context
-        ends = lengths.get("context", 0) + context.shape[1] * torch.arange(len(context) + 1, device="cpu")
-        parts = {"context": context.flatten(), "context_starts": ends[1:] if n_batches else ends}
-        parts |= labelled.shard._asdict()
+        if n_batches:
+            n_earlier_tokens = self._buffers["context_starts"][lengths["context_starts"] - 1]
+            starts = n_earlier_tokens + sequence_lengths.cumsum(0)
+        else:
+            starts = torch.nn.functional.pad(sequence_lengths.cumsum(0), (1, 0))
+        rows, parts = shard.rows, {"context_starts": starts, **shard._asdict()}
         room, grown = self._reserved // (rows.shape[1] * rows.element_size()), {}
         for name, part in parts.items():
             start, buffer = lengths.get(name, 0), self._buffers.get(name, part[:0].clone())
@@ -45,7 +48,7 @@ class Pending:
                 buffer[:start] = earlier
             buffer[start:end] = part
             self._buffers[name] = buffer
-        self.extent = Extent(grown, n_batches + 1, n_bytes + sum(p.nbytes for p in parts.values()), digest)
+        self.extent = Extent(grown, n_batches + 1, n_bytes + sum(p.nbytes for p in parts.values()), digests)
 
     def pop(self) -> dict[str, Tensor]:
         """The shard's tensors, which last until the next `add`."""

@@ -1,0 +1,194 @@
+"""Following each call of a model down to some of its modules, with what is known about its rows.
+
+A call need not begin at the model: `generate` runs an encoder alone, and PEFT and `torch.compile` run what
+they wrap. So every module on the way down is intercepted.
+"""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastatlas.models._block import Block
+from fastatlas.models._calls import Level, Wanted, enter, level_of, unknown_masks_in
+from fastatlas.models._generation import Generations
+from fastatlas.models._interception import Method, Wrapper
+from fastatlas.models._layouts import Matcher, matcher_of
+from fastatlas.models._rows import Context, MaskFunction, Rows, chosen_rows, find_rows
+from fastatlas.models._tokens import after_first_token
+
+_PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+class Visit:
+    """One call of a module that is being followed.
+
+    Attributes:
+        module: the module.
+        is_outermost: whether it was called from outside the model.
+    """
+
+    def __init__(
+        self, module: nn.Module, matcher: Matcher, context: Context, wanted: Wanted, is_outermost: bool
+    ):
+        self.module, self.context, self.is_outermost = module, context, is_outermost
+        self._matcher, self._wanted = matcher, wanted
+
+    def rows(self, activations: Tensor) -> Rows:
+        """Which of `activations` [..., D] count. Raises ValueError if that cannot be known."""
+        return find_rows(self.module, self._matcher, activations, self.context, self._wanted)
+
+    def chosen_rows(self, activations: Tensor) -> Tensor | None:
+        """The flags of the user's mask alone, or None if there is none."""
+        return chosen_rows(activations, self.context)
+
+
+# Runs in place of a followed module's `forward`, which it is given along with the call's arguments.
+Visitor = Callable[[Visit, Method, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def check_mask(mask: object) -> None:
+    if mask is not None and not callable(mask):
+        raise TypeError(f"mask must be a function of the model's inputs, got {type(mask).__name__}")
+
+
+def call_mask(mask: MaskFunction, args: Collection[Any], kwargs: dict[str, Any]) -> Tensor:
+    flags = mask(*args, **kwargs)
+    if not isinstance(flags, Tensor | bool):
+        raise TypeError(f"mask must return a torch.Tensor, got {type(flags).__name__}")
+    return torch.as_tensor(flags)
+
+
+class Follower:
+    """While `block.open()`, the calls of `targets` inside `model` go through `visitor`.
+
+    Args:
+        model: the user's model.
+        targets: some of its submodules.
+        visitor: runs in place of a target's `forward`.
+        mask: the user's function of the model's arguments; or its flags, for every call; or None.
+        token_ids: whether to work out each row's token id.
+
+    Attributes:
+        block: the `Block` that intercepts the modules.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        targets: Collection[nn.Module],
+        visitor: Visitor,
+        mask: MaskFunction | Tensor | None,
+        token_ids: bool = False,
+    ) -> None:
+        self._visitor, self._wanted = visitor, Wanted(mask is after_first_token, token_ids)
+        self._flags = mask if isinstance(mask, Tensor) else None
+        self._function = None if isinstance(mask, Tensor) or mask is after_first_token else mask
+        self._generations = Generations()
+
+        wrappers: dict[nn.Module, dict[str, Wrapper]] = {}
+        levels = []
+        for module in dict.fromkeys([*_ancestors(model, targets), *targets]):
+            if module in targets or not _only_passes_on(module):
+                levels.append(level_of(module))
+                wrappers[module] = self._generations.wrappers(module)
+                matcher = matcher_of(module) if module in targets else None
+                is_root, generates = len(levels) == 1, bool(wrappers[module])
+                wrappers[module]["forward"] = functools.partial(
+                    self._forward, levels[-1], matcher, is_root, generates
+                )
+            # A checkpoint around compiled code can be noticed only before that code begins.
+            elif "_orig_mod" in module._modules:
+                wrappers[module] = {"forward": _pass_on}
+            if module in wrappers and module._compiled_call_impl is not None:
+                wrappers[module]["_compiled_call_impl"] = _pass_on
+        self._model_takes_masks = any(level.takes_padding_mask for level in levels)
+        self.block = Block(wrappers)
+
+    def _forward(
+        self,
+        level: Level,
+        matcher: Matcher | None,
+        is_root: bool,
+        generates: bool,
+        forward: Method,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        local = self.block.local
+        outer: Context | None = local.call
+        if outer is None:
+            context = self._begin(level, is_root, generates, args, kwargs)
+        else:
+            call = enter(level, outer.call, args, kwargs, self._wanted)
+            context = outer._replace(call=call, missing=None if level.takes_padding_mask else outer.missing)
+        local.call = context
+        try:
+            if matcher is None:
+                return forward(*args, **kwargs)
+            visit = Visit(level.module, matcher, context, self._wanted, outer is None)
+            return self._visitor(visit, forward, args, kwargs)
+        finally:
+            local.call = outer
+
+    def _begin(
+        self, level: Level, is_root: bool, generates: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Context:
+        """The context of a call that comes from outside the model's `forward`."""
+        generation = self._generations.current
+        plain_masks = generation.plain_masks if generation is not None and generates else {}
+        call = enter(level, None, args, {**kwargs, **plain_masks}, self._wanted)
+        context = Context(call, self._chosen(level, is_root, args, kwargs))
+        if generation is not None and generates:
+            return context._replace(unfinished=generation.unfinished, has_stepped=generation.has_stepped)
+        if is_root or level.takes_padding_mask or not self._model_takes_masks:
+            return context
+        if generation is not None and call.inputs is not None and call.inputs.is_floating_point():
+            # Before its first step, `generate` encodes the images or the sounds.
+            unknown_masks = call.unknown_masks + unknown_masks_in(generation.arguments, level)
+            return context._replace(call=call._replace(unknown_masks=unknown_masks))
+        if "pixel_values" in level.parameters:
+            return context
+        return context._replace(
+            missing=f"A {type(level.module).__name__} was called from outside its model, without the model's "
+            "masks. Call the whole model, or give this module as the model."
+        )
+
+    def _chosen(
+        self, level: Level, is_root: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor | None:
+        """The user's flags for a call that begins at `level`."""
+        if self._function is None:
+            return self._flags
+        if is_root:
+            return call_mask(self._function, args, kwargs)
+        try:  # an inner module's arguments may come in another order, so they go by name
+            return call_mask(self._function, (), level.by_name(args, kwargs))
+        except TypeError as error:
+            raise RuntimeError(
+                f"mask cannot take the arguments of a {type(level.module).__name__}, which was called "
+                f"directly ({error}). Accept them as keywords, or call the model that was given."
+            ) from error
+
+
+def _pass_on(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return method(*args, **kwargs)
+
+
+def _only_passes_on(module: nn.Module) -> bool:
+    """Whether this is a container that never runs, or a wrapper that hands its arguments to one module."""
+    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return is_container or isinstance(module, _PARALLEL_WRAPPERS) or "_orig_mod" in module._modules
+
+
+def _ancestors(model: nn.Module, targets: Collection[nn.Module]) -> list[nn.Module]:
+    """The modules that hold a target, outermost first. A shared module is held along several paths."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    ancestors: dict[nn.Module, None] = {}
+    for name, module in modules.items():
+        if name and module in targets:
+            path = name.split(".")
+            ancestors.update({modules[".".join(path[:depth])]: None for depth in range(len(path))})
+    return list(ancestors)
