@@ -3,12 +3,11 @@
 import warnings
 
 import numpy as np
-import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
 from fastatlas.analysis.rows import check_layer
-from fastatlas.geometry import squared_distances
+from fastatlas.geometry import nearest
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.topology.persistence import Floats, Integers
 from fastatlas.topology.reading import Topology
@@ -44,8 +43,7 @@ def graph(n_charts: int, edges: Integers) -> csr_array:
 def nearest_others(places: Tensor, charts: Integers, among: Integers) -> Integers:
     """For each of `charts`, the nearest of the charts `among`, other than itself."""
     centred = places - places[among].mean(0)
-    distances = squared_distances(centred[charts], centred[among])
-    two = torch.cat([block.topk(min(2, len(among)), largest=False).indices for block in distances])
+    _, two = nearest(centred[charts], centred[among], min(2, len(among)))
     first, second = among[two[:, 0].cpu().numpy()], among[two[:, -1].cpu().numpy()]
     return np.asarray(np.where(first == charts, second, first))
 
