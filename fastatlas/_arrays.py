@@ -1,4 +1,4 @@
-"""Whatever holds people's numbers, as something that can be sliced by rows and read at full precision."""
+"""Any kind of array, as something that can be sliced by rows and read at full precision."""
 
 from numbers import Number
 from typing import Any, cast

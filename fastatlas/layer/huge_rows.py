@@ -57,16 +57,14 @@ class Extent(NamedTuple):
         huge_rows = rows[self.is_huge(rows)]
         return huge_rows[self.cluster_of(huge_rows) < 0]
 
-    def loss_weights(self, rows: Tensor) -> Tensor | None:
-        """A weight [N] for the loss of each of `rows` [N, D], or None if all are ordinary.
+    def loss_weights(self, rows: Tensor) -> Tensor:
+        """A weight [N] for the loss of each of `rows` [N, D].
 
         An ordinary row has 1 and a scattered row 0. A row of a far cluster counts as if it had been scaled
         down to the ball's radius. Its own charts still learn at the full rate, since Adam scales their steps.
         """
         distances = _distances(rows, self.centre)
         is_huge = distances > _HUGE_RADII * self.radius
-        if not is_huge.any():
-            return None
         is_clustered = self.cluster_of(rows[is_huge]) >= 0
         weights = torch.ones_like(distances)
         weights[is_huge] = (self.radius / distances[is_huge]).square() * is_clustered

@@ -1,27 +1,33 @@
-"""`train`: its arguments, checked."""
+"""`train`: its arguments, checked and turned into a run."""
 
 import inspect
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastatlas import _checks
 from fastatlas._folders import as_path
-from fastatlas._modes import is_sharded
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.training.checkpoints import Checkpoints
-from fastatlas.training.loop import Run, TrainResult, Watching
+from fastatlas.training import arguments, fingerprints, formats, resuming
+from fastatlas.training.checkpoints import RunFolder
+from fastatlas.training.fingerprints import DataFingerprint
+from fastatlas.training.formats import Progress, Record
+from fastatlas.training.isolation import changes_undone
+from fastatlas.training.loop import Reporting, Run, TrainResult
 from fastatlas.training.metrics import Log
-from fastatlas.training.ranks import Ranks, join
+from fastatlas.training.plan import Plan
+from fastatlas.training.ranks import Ranks, find_ranks
+from fastatlas.training.saving import train_with_checkpoints
 from fastatlas.training.settings import Settings, checked, defaults_for
-from fastatlas.training.shuffling import Shuffler, shuffler
+from fastatlas.training.shuffling import Serving
+from fastatlas.training.sources import open_data
 from fastatlas.training.stream import Data
 
 _CHECKPOINT_EVERY = 1000
-_VALIDATION_WINDOW = 1 << 14
+_VALIDATION_WINDOW_ROWS = 1 << 14  # a last window holds up to twice as many
 
 
 def train(
@@ -45,60 +51,81 @@ def train(
     entropy_weight: float = 0.0,
     distributed: bool = True,
 ) -> TrainResult:
-    """Train `layer` in place with Adam, in bounded memory. A layer that never was is first initialised.
+    """Train `layer` in place with Adam, in bounded memory, and leave it in eval mode.
+
+    If the layer still has the random weights that it was built with, `layer.initialize` is called first.
+    Any other layer is trained on from the weights that it has.
 
     Args:
         layer: in float32 or float64, on the device to train on. Frozen parameters are left alone.
         data: rows [..., D], an `ActivationCache`, or any iterable of batches of rows, a generator too.
-        steps: by default, one pass. For more than that, `data` is read again.
-        batch_size: rows in a step, on each rank.
-        lr: the charts' peak rate. Features get four times as much.
+        steps: by default, one pass over the data. For more than that, `data` is read again.
+        batch_size: the rows in a step, on each rank.
+        lr: the charts' peak learning rate. Features get four times as much.
         validation: held-out data of the same kinds. At most 32,768 rows of it are read once and kept.
         checkpoint_dir: the run is saved here, and the same call resumes it, bit for bit.
-        checkpoint_every: steps between checkpoints; 1,000 by default. The last step is saved too.
-        on_log: is given each log, a flat dict of numbers, with the layer in eval mode. On rank 0 only.
+        checkpoint_every: the steps between checkpoints; 1,000 by default. The last step is saved too.
+        on_log: is given each log, a flat dict of numbers, with the layer in eval mode. Only rank 0 calls it.
+            Whatever it does to the layer is undone.
         seed: the same seed and data give the same result. The global random state is left alone.
         progress: show a progress bar on standard error.
-        log_every: steps between logs. By default about a tenth of the run, between 10 and 1,000.
+        log_every: the steps between logs. By default about a tenth of the run, between 10 and 1,000.
         buffer_rows: the most rows that are held for shuffling; 65,536 by default.
-        sample_rows: how many training rows the logs and revival judge by. With 0 there is no revival, and
-            the logs hold only the validation losses.
-        revive_every: steps between calls of `layer.revive`; 0 for none. There are none late in a run, or
-            while any parameter is frozen.
+        sample_rows: how many training rows are kept for the logs and for revival. With 0 there is no revival,
+            and the logs hold only the validation losses.
+        revive_every: the steps between moving dead charts and features to where the error is largest; 0 for
+            never. Nothing is moved late in a run, or while any parameter is frozen.
         chart_weight, entropy_weight: as for `atlas_loss`.
         distributed: under `torchrun`, or in a process group, train data-parallel with all other ranks.
-    """
-    arguments = locals()
-    _check_layer(layer)
-    given = _given_settings(arguments)
-    for name, value in (("checkpoint_every", checkpoint_every), ("log_every", log_every)):
-        if value is not None:
-            _checks.positive_int(name, value)
-    if on_log is not None and not callable(on_log):
-        raise TypeError(f"on_log must be a function of one log, got {type(on_log).__name__}")
-    if checkpoint_every is not None and checkpoint_dir is None:
-        raise ValueError(f"checkpoint_every needs a checkpoint_dir, got {checkpoint_every} and None")
-    folder = None if checkpoint_dir is None else as_path("checkpoint_dir", checkpoint_dir)
 
-    modes, grad_enabled = {module: module.training for module in layer.modules()}, torch.is_grad_enabled()
-    ranks = join(layer.enc_weight.device, distributed)
+    Returns:
+        A `TrainResult`, with the logs and the length of the run.
+
+    Example:
+        >>> layer = AtlasAutoencoder(dim=8, n_charts=4, chart_dim=2)
+        >>> result = train(layer, torch.randn(1024, 8), progress=False)
+        >>> result.steps, result.rows
+        (4, 1024)
+    """
+    call = dict(locals())
+    arguments.check_layer_is_whole(layer)
+    ranks = find_ranks(layer.enc_weight.device, distributed)
+    with ranks.together():
+        given = _given_settings(call)
+        arguments.check_layer_is_trainable(layer)
+        arguments.check_reporting(call)
+        folder = None if checkpoint_dir is None else as_path("checkpoint_dir", checkpoint_dir)
+    settings = Settings(**default_settings(layer, given) | given)
+    arguments.check_ranks_agree(layer, settings, call, ranks)
+
+    grad_enabled = torch.is_grad_enabled()  # a stream runs in the caller's grad mode
+    modes = {module: module.training for module in layer.modules()}
     try:
         with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-            checkpoints = None if folder is None else Checkpoints(folder, ranks)
-            if checkpoints is not None:
-                given = checkpoints.defaults_in_use() | given
-            settings = Settings(**_signature_defaults() | defaults_for(layer, given) | given)
-            like = layer.enc_weight.new_empty(0, layer.dim)
-            rows = shuffler(data, like, settings.window_rows, settings.sample_rows, settings.seed, ranks)
-            if checkpoints is not None:
-                checkpoints.check_settings(_identity(layer, settings, rows, ranks), _signature_defaults())
-            held_out = None if validation is None else _held_out(validation, like, ranks)
-            every = checkpoint_every or _CHECKPOINT_EVERY
-            watching = Watching(held_out, on_log, log_every, checkpoints, every, progress)
-            return Run(layer, rows, settings, watching, ranks).run()
-    finally:
+            reporting = Reporting(
+                progress=progress,
+                log_every=log_every,
+                on_log=None if on_log is None else _isolated(on_log, layer),
+                validation=None if validation is None else _read_validation(validation, layer, ranks),
+            )
+            if folder is None:
+                result = _train_unsaved(layer, data, settings, reporting, ranks)
+            else:
+                every = checkpoint_every or _CHECKPOINT_EVERY
+                result = _train_saved(layer, data, given, reporting, RunFolder(folder, ranks), every)
+    except BaseException:
         for module, training in modes.items():
             module.training = training
+        raise
+
+    if steps is not None and result.resumed_from < result.steps < steps:
+        warnings.warn(f"The data ends after {result.steps} of {steps} steps.", stacklevel=2)
+    return result
+
+
+def default_settings(layer: AtlasAutoencoder, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The default of every setting, beside those that are `given`."""
+    return _signature_defaults() | defaults_for(layer, given)
 
 
 def _signature_defaults() -> dict[str, Any]:
@@ -106,61 +133,94 @@ def _signature_defaults() -> dict[str, Any]:
     return {name: parameters[name].default for name in Settings._fields}
 
 
-def _given_settings(arguments: dict[str, Any]) -> dict[str, Any]:
+def _given_settings(call: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that the caller did not leave out, checked."""
     return {
-        name: checked(name, arguments[name])
+        name: checked(name, call[name])
         for name, default in _signature_defaults().items()
-        if arguments[name] is not default
+        if call[name] is not default
     }
 
 
-def _check_layer(layer: AtlasAutoencoder) -> None:
-    if not isinstance(layer, AtlasAutoencoder):
-        raise TypeError(f"layer must be an AtlasAutoencoder, with no wrapper, got {type(layer).__name__}")
-    weight = layer.enc_weight
-    if is_sharded(weight) or weight.is_meta or weight.is_inference():
-        raise ValueError("layer must hold whole, trainable weights, got sharded, meta or inference tensors")
-    if weight.element_size() < 4:
-        raise TypeError(
-            f"layer must be float32 or float64 for Adam's small steps to count, got {weight.dtype}. "
-            "Train it so, under torch.autocast if you like, and cast it afterwards."
-        )
-    frozen = _frozen(layer)
-    if len(frozen) == len(list(layer.parameters())):
-        raise ValueError("layer must have a parameter to train, got all with requires_grad=False")
-    placed = [
-        name for name in frozen if layer._arguments()["gate"] != "custom" or not name.startswith("gate.")
-    ]
-    if placed and not layer.initialized:
-        raise ValueError(
-            f"layer must be initialised before {placed} are frozen: call layer.initialize(sample)"
-        )
+def _train_unsaved(
+    layer: AtlasAutoencoder, data: Data, settings: Settings, reporting: Reporting, ranks: Ranks
+) -> TrainResult:
+    initializes = arguments.is_untouched_on_all_ranks(layer, ranks)
+    shuffler = open_data(data, settings.serving(layer, ranks.rank), ranks, watches_drift=True)
+    plan = Plan(shuffler, settings.batch_size, settings.steps, ranks)
+    run = Run(layer, plan, settings, reporting, initializes=initializes, weighs_huge_rows=True)
+    return run.train(plan.rounds())
 
 
-def _frozen(layer: AtlasAutoencoder) -> list[str]:
-    return [name for name, weight in layer.named_parameters() if not weight.requires_grad]
+def _train_saved(
+    layer: AtlasAutoencoder,
+    data: Data,
+    given: dict[str, Any],
+    reporting: Reporting,
+    folder: RunFolder,
+    every: int,
+) -> TrainResult:
+    ranks = folder.ranks
+    defaults = default_settings(layer, given)
+    saved = folder.read_latest()
+    if saved is None:
+        settings = Settings(**defaults | given)
+        at_defaults = [name for name, value in settings._asdict().items() if value == defaults[name]]
+        initializes = arguments.is_untouched_on_all_ranks(layer, ranks)
+        start: str | None = fingerprints.start_of(layer)
+    else:
+        # What the caller leaves out has the default of the day on which the run began.
+        at_defaults = saved.record.at_defaults
+        settings = Settings(**defaults | {name: saved.record.settings[name] for name in at_defaults} | given)
+        start = saved.record.start
+        initializes = fingerprints.is_untouched(start)
 
-
-def _identity(layer: AtlasAutoencoder, settings: Settings, rows: Shuffler, ranks: Ranks) -> dict[str, Any]:
-    """What must be the same for a run to resume."""
-    return {
-        **layer._arguments(),
-        "dtype": str(layer.enc_weight.dtype),
-        "frozen parameters": _frozen(layer),
+    # A run from format 1 goes on as it began: it takes batches in their order, and counts every row in full.
+    began_in_format_1 = start is None
+    fingerprint = DataFingerprint(layer.dim)
+    shuffler = open_data(
+        data,
+        settings.serving(layer, ranks.rank),
+        ranks,
+        fingerprint=fingerprint,
+        lists_are_streams=began_in_format_1,
+        watches_drift=not began_in_format_1,
+    )
+    identity = {
+        **arguments.form_of(layer),
         **settings._asdict(),
         "world size": ranks.size,
-        "rows": [n if n >= 0 else "a stream" for (n,) in ranks.each([rows.n_rows or -1])],
+        "rows": [n if n >= 0 else "a stream" for n in ranks.each(shuffler.n_rows or -1)],
     }
+    if saved is not None:
+        resuming.check_settings(saved, identity, defaults)
+
+    saved_settings = {name: identity[name] for name in formats.SETTINGS[formats.LATEST]}
+    record = Record(saved_settings, Progress(0, 0, False, []), at_defaults, start, loss_scaler={})
+    plan = Plan(shuffler, settings.batch_size, settings.steps, ranks)
+    run = Run(
+        layer, plan, settings, reporting, initializes=initializes, weighs_huge_rows=not began_in_format_1
+    )
+    return train_with_checkpoints(run, folder, saved, fingerprint, record, every)
 
 
-def _held_out(validation: Data, like: Tensor, ranks: Ranks) -> Tensor:
+def _isolated(on_log: Callable[[Log], object], layer: AtlasAutoencoder) -> Callable[[Log], None]:
+    def call(log: Log) -> None:
+        with changes_undone(layer):
+            on_log(log)
+
+    return call
+
+
+def _read_validation(validation: Data, layer: AtlasAutoencoder, ranks: Ranks) -> Tensor:
+    like = layer.enc_weight.new_empty(0, layer.dim)
+    serving = Serving(like, _VALIDATION_WINDOW_ROWS, sample_rows=0, seed=0, rank=ranks.rank)
     try:
-        source = shuffler(validation, like, _VALIDATION_WINDOW, 0, 0, ranks)
+        shuffler = open_data(validation, serving, ranks)
         with ranks.together():
-            window = next(source.windows(0))
+            window = next(shuffler.windows(0))
             rows = window.load().part(0, window.n_rows)
-        if not any(n for (n,) in ranks.each([len(rows)])):
+        if not any(ranks.each(len(rows))):
             raise ValueError("data must have at least one row, got none")
     except (TypeError, ValueError) as error:
         if str(error).startswith("data must"):

@@ -2,10 +2,23 @@
 
 A released format never changes. To save a new setting, add a format that lists it.
 Runs in the older formats then resume with that setting's default, which must keep their meaning.
+
+The file's metadata has the format's version, a checksum, and a `Record` as JSON. Its tensors are:
+
+    optimizer.KEY.PARAMETER    Adam's state
+    tracker.*                  for each rank; see `TRACKER_TENSORS`
+    mark.first, mark.latest    for each rank, in format 1; see `format_1_mark`
+    data.n_rows, data.sums     for each rank, from format 2: a `DataFingerprint`
+    usage.*                    for each rank, from format 2: how long each chart and feature has been idle
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastatlas.training.metrics import Log
 
 _SETTINGS_1 = (
     # The layer
@@ -35,15 +48,44 @@ _SETTINGS_1 = (
     "world size",
     "rows",
 )
-SETTINGS = {1: _SETTINGS_1}
+SETTINGS = {1: _SETTINGS_1, 2: _SETTINGS_1}
 LATEST = max(SETTINGS)
 
 # The tracker's tensors: each one's name in the file, and the attribute that holds it today.
 TRACKER_TENSORS = {"tracker._sums": "_sums", "tracker._gains": "_gains", "tracker._count": "_count"}
 
 
-def format_1_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The defaults that `train` had for a run with these `settings`. Format 1 does not record them."""
+class Progress(NamedTuple):
+    step: int
+    rows: int
+    finished: bool
+    history: list[Log]
+
+
+class Record(NamedTuple):
+    """Format 2's record. Format 1's has only `settings` and `progress`."""
+
+    settings: dict[str, Any]  # those in `SETTINGS`
+    progress: Progress
+    at_defaults: list[str]  # the settings that had their default values when the run began
+    start: str | None  # `start_of` the layer; None if the run began in format 1
+    loss_scaler: dict[str, Any]  # its state dict, which is empty but under float16
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self._asdict(), "progress": self.progress._asdict()}
+
+
+def read_record(version: int, fields: Mapping[str, Any]) -> Record:
+    settings, progress = fields["settings"], Progress(**fields["progress"])
+    if version == 1:
+        defaults = _format_1_defaults(settings)
+        at_defaults = [name for name, default in defaults.items() if settings[name] == default]
+        return Record(settings, progress, at_defaults, start=None, loss_scaler={})
+    return Record(settings, progress, fields["at_defaults"], fields["start"], fields["loss_scaler"])
+
+
+def _format_1_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that `train` had for a run with these `settings`."""
     batch_size, n_charts = settings["batch_size"], settings["n_charts"]
     n_units = max(n_charts, (settings["n_features"] or 0) // (settings["feature_k"] or 1))
     return {
@@ -57,3 +99,14 @@ def format_1_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
         "chart_weight": 0.1,
         "entropy_weight": 0.0,
     }
+
+
+FORMAT_1_MARKED_ROWS = 256
+
+
+def format_1_mark(rows: Tensor) -> Tensor:
+    """How format 1 knew a window, from its first rows: their mean, and a fixed mixture of them. [2, D]."""
+    rows = rows.cpu().double()
+    mean = rows.sum(0) / max(len(rows), 1)
+    mixture = torch.arange(len(rows), device="cpu").double().cos() @ (rows - mean)
+    return torch.stack([mean, mixture])

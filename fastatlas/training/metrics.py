@@ -27,7 +27,7 @@ def mean_losses(layer: AtlasAutoencoder, rows: Tensor) -> tuple[float, float, fl
     return reconstruction, chart, entropy
 
 
-def without_huge_rows(rows: Tensor) -> Tensor:
+def _without_huge_rows(rows: Tensor) -> Tensor:
     if not len(rows):
         return rows
     is_huge = find_extent(rows).is_huge(rows)
@@ -35,13 +35,15 @@ def without_huge_rows(rows: Tensor) -> Tensor:
 
 
 def _without_scattered_rows(rows: Tensor) -> Tensor:
-    weights = find_extent(rows).loss_weights(rows) if len(rows) else None
-    return rows if weights is None else rows[weights > 0]
+    if not len(rows):
+        return rows
+    is_scattered = find_extent(rows).loss_weights(rows) == 0
+    return rows[~is_scattered] if is_scattered.any() else rows
 
 
 def errors(layer: AtlasAutoencoder, all_rows: Tensor, ranks: Ranks) -> Log:
     """The mean losses over the ordinary rows of all ranks, and how many huge rows were left out."""
-    rows = without_huge_rows(all_rows)
+    rows = _without_huge_rows(all_rows)
     moments = torch.zeros(2, layer.dim, dtype=torch.float64, device="cpu")
     for block in row_blocks(rows, layer.dim):
         centred = block - layer.centre

@@ -2,57 +2,77 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
 from fastatlas.training.ranks import Ranks
-from fastatlas.training.shuffling import UNKNOWN, Rows, Shuffler, Window, cut
+from fastatlas.training.shuffling import UNKNOWN, Rows, Shuffler, Window, window_spans
 
-_WARM_UP_SHARE = 1 / 16
-_WARM_UP_STEPS = 25  # if the length is not known; at most four times that if it is
+_WARM_UP_SHARE = 1 / 16  # of a run of known length
+_LONGEST_WARM_UP = 100
+_WARM_UP_IF_LENGTH_UNKNOWN = 25
+# With `steps`, a drifting stream may be endless. It is stored for as many rows as the steps take, or for this
+# many windows if that is more. More would see more of a long stream, and take more disk.
+_LEAST_WINDOWS_STORED = 64
 
 
-def _cosine(done: int, span: int) -> float:
-    return (1 + math.cos(math.pi * done / span)) / 2
+def _cosine(done: int, length: int) -> float:
+    return (1 + math.cos(math.pi * done / length)) / 2
 
 
 class Schedule(NamedTuple):
-    """A warm-up, and a cosine from the step at which the end comes into sight."""
+    """The rate warms up, and falls along a cosine from the step at which the run's end becomes known."""
 
-    asked: int | None = None
-    data_ends: tuple[int, int] | None = None  # the step at which that was seen, and the last
+    first: int  # the steps before this schedule began
+    asked: int | None  # the `steps` argument
+    data_ends: tuple[int, int] | None = None  # the step at which the data's end was seen, and the last step
 
     @property
     def last(self) -> int | None:
-        return self.asked if self.data_ends is None else self.data_ends[1]
+        if self.data_ends is not None:
+            return self.data_ends[1]
+        return None if self.asked is None else self.first + self.asked
 
     def decay(self, done: int) -> float:
-        share = 1.0 if self.asked is None else _cosine(done, self.asked)
+        """The share of the rate that is left after `done` steps, leaving the warm-up aside."""
+        share = 1.0 if self.asked is None else _cosine(done - self.first, self.asked)
         if self.data_ends is None:
             return share
         seen, last = self.data_ends
         return share * _cosine(done - seen, last - seen)
 
     def share_of_rate(self, done: int) -> float:
-        warm_up = min(_WARM_UP_SHARE * self.last, 4 * _WARM_UP_STEPS) if self.last else _WARM_UP_STEPS
-        return min((done + 1) / warm_up, 1) * self.decay(done)
+        warm_up: float = _WARM_UP_IF_LENGTH_UNKNOWN
+        if self.last is not None:
+            warm_up = min(_WARM_UP_SHARE * (self.last - self.first), _LONGEST_WARM_UP)
+        return min((done - self.first + 1) / warm_up, 1) * self.decay(done)
 
 
 class Round(NamedTuple):
-    """The steps on one window of each rank's. A rank with fewer rows takes smaller batches, or empty ones."""
+    """The steps on one window of each rank. A rank with fewer rows takes smaller batches, or empty ones."""
 
-    first: int  # steps before it
+    first: int  # the steps before it
     n_steps: int
+    epoch: int
     counts: list[int]  # each rank's rows
     load: Callable[[], Rows]
     schedule: Schedule
 
     @property
+    def is_start(self) -> bool:
+        """Whether the run starts here, or starts over because its stream has drifted."""
+        return self.first == self.schedule.first
+
+    @property
     def end(self) -> int:
-        return min(self.first + self.n_steps, self.schedule.last or self.first + self.n_steps)
+        end = self.first + self.n_steps
+        return end if self.schedule.last is None else min(end, self.schedule.last)
+
+    @property
+    def is_last(self) -> bool:
+        return self.end == self.schedule.last
 
     def spans(self, done: int) -> list[tuple[int, int]]:
         """Each rank's part of its window, for the step after `done`."""
@@ -60,38 +80,89 @@ class Round(NamedTuple):
         return [(n * index // self.n_steps, n * (index + 1) // self.n_steps) for n in self.counts]
 
 
-def _steps_for(n_rows: list[int], size: int, batch_size: int) -> int:
-    """Of the rounds that each rank's `n_rows` will take."""
-    sizes = ([len(span) for span in cut(n, size)] for n in n_rows)
-    return sum(-(-max(counts) // batch_size) for counts in itertools.zip_longest(*sizes, fillvalue=0))
+class Plan:
+    """The rounds of one pass over the data or, given `steps`, of as many passes as they take.
 
+    Attributes:
+        shuffler: where the latest round's rows come from.
+        n_rows: the rows in a pass, over all ranks. None until that is known.
+    """
 
-def rounds(shuffler: Shuffler, batch_size: int, steps: int | None, ranks: Ranks) -> Iterator[Round]:
-    """One pass or, given `steps`, as many as they take."""
-    like = shuffler.like
-    nothing = Window(0, 0, lambda: Rows(like, like.new_empty(0, dtype=torch.int64)))
-    one_pass = steps is None or any(flag for (flag,) in ranks.each([int(shuffler.is_one_shot)]))
-    done, schedule = 0, Schedule(steps)
-    for epoch in itertools.count():
-        windows, more = shuffler.windows(epoch), True
-        while more:
-            with ranks.together():
-                window = next(windows, nothing)
-            counts, later = map(list, zip(*ranks.each([window.n_rows, window.n_later]), strict=True))
+    def __init__(self, shuffler: Shuffler, batch_size: int, steps: int | None, ranks: Ranks) -> None:
+        self.shuffler = shuffler
+        self.batch_size = batch_size
+        self.steps = steps
+        self.ranks = ranks
+        self.n_rows: int | None = None
+        self._done = 0
+
+    def rounds(self) -> Iterator[Round]:
+        """If any rank's stream drifts, every stream is stored, and the schedule starts over on the copies."""
+        try:
+            yield from self._rounds_from_start()
+        except _Drifted:
+            most_rows = None
+            if self.steps is not None:
+                window_rows = self.shuffler.serving.window_rows
+                most_rows = max(self.steps * self.batch_size, _LEAST_WINDOWS_STORED * window_rows)
+        else:
+            return
+        with self.ranks.together():
+            self.shuffler = self.shuffler.stored(most_rows)
+        yield from self._rounds_from_start()
+
+    def _rounds_from_start(self) -> Iterator[Round]:
+        has_one_pass = self.steps is None or any(self.ranks.each(self.shuffler.is_one_shot))
+        schedule = Schedule(self._done, self.steps)
+        n_rows_so_far = 0
+        for epoch in itertools.count():
+            for window, counts, later in self._windows(epoch):
+                n_steps = self._steps_for(counts)
+                n_rows_so_far += sum(counts)
+                if epoch == 0 and UNKNOWN not in later:
+                    self.n_rows = n_rows_so_far + sum(later)
+                if has_one_pass and schedule.data_ends is None and UNKNOWN not in later:
+                    last = self._done + n_steps + self._steps_for_the_rest(later)
+                    if schedule.last is None or last < schedule.last:
+                        schedule = schedule._replace(data_ends=(self._done, last))
+
+                current = Round(self._done, n_steps, epoch, counts, window.load, schedule)
+                yield current
+                if current.is_last:
+                    return
+                self._done += n_steps
+
+    def _windows(self, epoch: int) -> Iterator[tuple[Window, list[int], list[int]]]:
+        """This rank's windows in one pass, each with every rank's `n_rows` and `n_later`."""
+        like = self.shuffler.like
+        empty = Window(0, 0, lambda: Rows(like, like.new_empty(0, dtype=torch.int64)))
+        windows = self.shuffler.windows(epoch)
+        while True:
+            with self.ranks.together():
+                window = next(windows, empty)
+            own = torch.tensor([window.n_rows, window.n_later, window.has_drifted], device="cpu")
+            counts, later, drifted = self.ranks.stacked(own).T.tolist()
+            if any(drifted):
+                raise _Drifted
             if not any(counts):
                 raise ValueError(
-                    f"data must be re-iterable to last {steps} steps, got no rows on pass {epoch + 1}"
+                    f"data must be re-iterable to last {self.steps} steps, got no rows on pass {epoch + 1}"
                     if epoch
                     else "data must have at least one row, got none"
                 )
-            n_steps, more = -(-max(counts) // batch_size), any(later)
-            if one_pass and schedule.data_ends is None and UNKNOWN not in later:
-                last = done + n_steps + _steps_for(later, shuffler.size, batch_size)
-                if steps is not None and last < steps:
-                    warnings.warn(f"The data ends after {last} of {steps} steps.", stacklevel=4)
-                if steps is None or last < steps:
-                    schedule = Schedule(steps, (done, last))
-            yield Round(done, n_steps, counts, window.load, schedule)
-            done += n_steps
-            if schedule.last is not None and done >= schedule.last:
+            yield window, counts, later
+            if not any(later):
                 return
+
+    def _steps_for(self, counts: list[int]) -> int:
+        """The steps of a round in which the ranks have these `counts` of rows."""
+        return -(-max(counts) // self.batch_size)
+
+    def _steps_for_the_rest(self, later: list[int]) -> int:
+        window_rows = self.shuffler.serving.window_rows
+        sizes = [[len(span) for span in window_spans(n_rows, window_rows)] for n_rows in later]
+        return sum(self._steps_for(list(counts)) for counts in itertools.zip_longest(*sizes, fillvalue=0))
+
+
+class _Drifted(Exception):
+    """Ends the rounds on a stream, on all ranks at once."""

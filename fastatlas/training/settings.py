@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fastatlas import _checks
 from fastatlas.layer import AtlasAutoencoder
+from fastatlas.training.shuffling import Serving
 
 _RATE = 2e-3
 # A chart that gets fewer rows of a batch than this takes noisier steps, so the rate is lowered.
@@ -44,6 +45,10 @@ class Settings(NamedTuple):
         """The rows that are shuffled together and then trained on: half the buffer, in whole batches."""
         n_batches = max(self.buffer_rows // (2 * self.batch_size), 1)
         return n_batches * self.batch_size
+
+    def serving(self, layer: AtlasAutoencoder, rank: int) -> Serving:
+        like = layer.enc_weight.new_empty(0, layer.dim)
+        return Serving(like, self.window_rows, self.sample_rows, self.seed, rank)
 
 
 def checked(name: str, value: Any) -> int | float:

@@ -18,17 +18,25 @@ from fastatlas.training.settings import Settings
 
 
 class Stepper:
-    """Takes steps on a layer whose frame is set. All ranks must call it together."""
+    """Takes steps on a layer. All ranks must make the same calls, and `reset` first."""
 
     def __init__(self, layer: AtlasAutoencoder, settings: Settings, ranks: Ranks) -> None:
         self.layer = layer
         self.settings = settings
         self.ranks = ranks
         self.optimizer = Adam(layer)
-        self.scaler = _loss_scaler(layer, settings.batch_size)
         self.model: nn.Module = layer
 
-    def distribute(self) -> None:
+    def reset(self, scaler_state: dict[str, Any] | None = None) -> None:
+        """Start afresh on the layer's present frame, or with a loss scaler that was saved."""
+        self.optimizer.state.clear()
+        self.scaler = _loss_scaler(self.layer, self.settings.batch_size)
+        if scaler_state:
+            self.scaler.load_state_dict(scaler_state)
+        if self.ranks.size > 1 and self.model is self.layer:
+            self._distribute()
+
+    def _distribute(self) -> None:
         """Average the gradients over the ranks from now on."""
         wrap: Any = nn.parallel.DistributedDataParallel
         is_renamed = "forward_sync_buffers" in inspect.signature(wrap).parameters

@@ -1,4 +1,4 @@
-"""People's data as checked batches of rows."""
+"""The user's data as checked batches of rows."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,7 +43,7 @@ class Stream:
         if not is_table(data) and (isinstance(data, str | bytes | dict) or not isinstance(data, Iterable)):
             raise TypeError(f"data must be an array, a tensor or a stream of them, got {type(data).__name__}")
         self.dim, self.device = dim, torch.device("cpu")
-        self.table = self._table(data) if is_table(data) else None
+        self.table = self.checked_table(data) if is_table(data) else None
         self.is_one_shot = isinstance(data.batches if isinstance(data, Activations) else data, Iterator)
         self._items: Iterable[object] = data if self.table is None else [self.table]
         self._precision = MatmulPrecision.current()  # a stream may run the caller's model
@@ -53,7 +53,7 @@ class Stream:
         """One pass, in batches [n, D] of float32 or float64 that may share memory with the data."""
         seen = 0
         for item in self._isolated_items(seed):
-            table = self._table(item)
+            table = self.checked_table(item)
             step = max(_BATCH_ELEMENTS // max(math.prod(table.shape[1:]), 1), 1)
             for start in range(0, table.shape[0], step):
                 rows = as_tensor(table[start : start + step]).reshape(-1, self.dim)
@@ -80,7 +80,8 @@ class Stream:
                 return
             yield taken.pop()
 
-    def _table(self, item: object) -> Any:
+    def checked_table(self, item: object) -> Any:
+        """One item of the stream, as an array [..., D] that can be sliced."""
         if isinstance(item, tuple | list) and len(item) == 1:  # a DataLoader over a TensorDataset
             item = item[0]
         if not is_table(item):

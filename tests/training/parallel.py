@@ -73,9 +73,46 @@ def one_ranks_bad_rows_stop_all():
             quick(blank(), data)
 
 
+def unequal_arguments_are_named():
+    own_folder = Path(sys.argv[1], f"own-{RANK}")
+    for name, form, options in [
+        ("seed", {}, {"seed": RANK}),
+        ("batch_size", {}, {"batch_size": 32 + RANK}),
+        ("log_every", {}, {"log_every": 5 + RANK}),
+        ("validation", {}, {"validation": None if RANK else X}),
+        ("checkpoint_dir", {}, {"checkpoint_dir": own_folder}),
+        ("the layer's top_k", {"top_k": 2 + RANK}, {}),
+        ("the layer's track_overlap", {"track_overlap": RANK == 0}, {}),
+    ]:
+        with pytest.raises(ValueError, match=f"^{name} must be the same on every rank"):
+            quick(layer := blank(**form), X, **options)
+        assert same(layer, blank(**form))
+    with pytest.raises(ValueError if RANK == 1 else RuntimeError, match="steps must be at least 1"):
+        quick(blank(), X, steps=0 if RANK == 1 else 5)
+    layer = blank()
+    if RANK == 1:
+        layer.initialize(X)
+    with pytest.raises(ValueError, match="its own weights on rank 1"):
+        quick(layer, X)
+
+
+def one_ranks_drift_is_fitted_and_resumes():
+    own = torch.cat([circle(500, seed=RANK), circle(300, seed=9) + 4 * (RANK == 1)])
+    expected = quick(unbroken := blank(), iter(own.split(70)), log_every=5)
+    assert expected.history[-1]["unexplained_variance"] < 0.02 and expected.rows > SIZE * len(own)
+    assert all(same(unbroken, other) for other in everyones(unbroken))
+    options = {"checkpoint_dir": Path(sys.argv[1], "drift"), "checkpoint_every": 3, "log_every": 5}
+    with pytest.raises(Crash if RANK == 0 else RuntimeError):
+        quick(layer := blank(), iter(own.split(70)), on_log=crash_at(20), **options)
+    quick(layer, iter(own.split(70)), **options)
+    assert same(layer, unbroken)
+
+
 if __name__ == "__main__":
     the_same_rows_are_shared_out()
     uneven_batches_give_the_step_of_one_process()
     uneven_data_resumes()
     one_ranks_bad_rows_stop_all()
+    unequal_arguments_are_named()
+    one_ranks_drift_is_fitted_and_resumes()
     print("passed")

@@ -81,9 +81,15 @@ def test_initialize_sets_the_frame_by_the_ordinary_rows(gate):
 def test_no_row_of_two_large_pieces_is_huge(seed, dim, share, gap):
     rows = torch.randn(400, dim, generator=torch.Generator().manual_seed(seed))
     rows[: int(400 * share)] += gap
-    assert find_extent(rows).loss_weights(rows) is None
+    assert not find_extent(rows).is_huge(rows).any()
 
 
 def test_no_row_is_huge_beside_one_that_is_repeated():
     rows = torch.cat([torch.zeros(950, DIM), X[:50]])
-    assert find_extent(rows).loss_weights(rows) is None
+    assert not find_extent(rows).is_huge(rows).any()
+
+
+def test_a_small_cluster_that_the_first_buffer_lacks_gets_a_chart():
+    far = 0.1 * circle(8, seed=3) + 60
+    layer, _ = trained(torch.cat([X, X, far]), buffer_rows=1024)
+    assert error(layer, 0.1 * HELD_OUT + 60) < 0.05

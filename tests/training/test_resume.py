@@ -32,6 +32,7 @@ def files(folder):
         ("shuffling loader", {"gate": "linear"}),
     ],
 )
+@pytest.mark.slow
 def test_a_run_that_crashes_again_and_again_ends_as_an_unbroken_one(kind, options, tmp_path):
     data, steps = DATA[kind]
     expected = quick(unbroken := blank(**options), data(), steps=steps, log_every=5)
@@ -51,31 +52,35 @@ def test_a_run_that_crashes_again_and_again_ends_as_an_unbroken_one(kind, option
     assert same(AtlasAutoencoder.from_pretrained(last, gate=layer.gate if kind == "rows" else None), unbroken)
 
 
+def stream(rows):
+    return iter(rows.split(50))
+
+
 @pytest.fixture
 def stopped(tmp_path):
     """The arguments of a run that has a checkpoint at step 10, which must survive the test."""
     options = {"checkpoint_dir": tmp_path, "checkpoint_every": 10, "log_every": 13}
     with pytest.raises(Crash):
-        quick(blank(), X.split(50), on_log=crash_at(13), **options)
+        quick(blank(), stream(X), on_log=crash_at(13), **options)
     before = files(tmp_path)
     yield options
     assert files(tmp_path) == before
-    assert quick(layer := blank(), X.split(50), **options).resumed_from == 10
-    quick(unbroken := blank(), X.split(50))
+    assert quick(layer := blank(), stream(X), **options).resumed_from == 10
+    quick(unbroken := blank(), stream(X))
     assert same(layer, unbroken)
 
 
 def test_another_runs_checkpoint_is_refused(stopped):
     later = torch.cat([X[:300], circle(700, seed=1)])
     for form, data, options, message in [
-        ({}, X.split(50), {"lr": 0.5}, "with lr = .*, got 0.5"),
-        ({}, X.split(50), {"seed": 1}, "with seed = 0, got 1"),
-        ({}, X.split(50), {"steps": 99}, "with steps = None, got 99"),
-        ({"top_k": 3}, X.split(50), {}, "with top_k = 2, got 3"),
+        ({}, stream(X), {"lr": 0.5}, "with lr = .*, got 0.5"),
+        ({}, stream(X), {"seed": 1}, "with seed = 0, got 1"),
+        ({}, stream(X), {"steps": 99}, "with steps = None, got 99"),
+        ({"top_k": 3}, stream(X), {}, "with top_k = 2, got 3"),
         ({}, X, {}, r"with rows = \['a stream'\], got \[1000\]"),
-        ({}, (X + 1).split(50), {}, "on other data"),
-        ({}, later.split(50), {}, "on other data"),
-        ({}, X[:300].split(50), {}, "on other data"),
+        ({}, stream(X + 1), {}, "on other data"),
+        ({}, stream(later), {}, "on other data"),
+        ({}, stream(X[:300]), {}, "on other data"),
     ]:
         with pytest.raises(ValueError, match=message):
             quick(layer := blank(**form), data, **stopped, **options)
@@ -84,13 +89,13 @@ def test_another_runs_checkpoint_is_refused(stopped):
 
 def test_a_checkpoint_is_not_taken_for_an_empty_run(stopped):
     with pytest.raises(ValueError, match=r"a run's folder, such as .* checkpoints, step-000000010"):
-        quick(blank(), X.split(50), checkpoint_dir=stopped["checkpoint_dir"] / "step-000000010")
+        quick(blank(), stream(X), checkpoint_dir=stopped["checkpoint_dir"] / "step-000000010")
 
 
 def test_the_last_checkpoint_survives_bad_rows(stopped):
     for bad, message in [(X[:9] * torch.nan, "nan at row 700"), (X[:9, :4], "D = 5 in every batch")]:
         with pytest.raises(ValueError, match=message):
-            quick(blank(), [*X[:700].split(50), bad], **stopped)
+            quick(blank(), iter([*X[:700].split(50), bad]), **stopped)
 
 
 def test_the_last_checkpoint_survives_a_full_disk(stopped):
@@ -98,14 +103,14 @@ def test_the_last_checkpoint_survives_a_full_disk(stopped):
     assert len(sizes) == 3
     for size in sizes:
         with file_size_limit(size - 1), pytest.raises(OSError, match="step-000000010 is intact"):
-            quick(blank(), X.split(50), **stopped)
+            quick(blank(), stream(X), **stopped)
 
 
 def test_weights_that_blow_up_are_not_saved(stopped):
     layer = blank()
     layer.dec_bias.register_hook(lambda grad: grad * torch.nan)
     with pytest.raises(FloatingPointError, match="by step 11"):
-        quick(layer, X.split(50), **stopped | {"checkpoint_every": 1, "log_every": 99})
+        quick(layer, stream(X), **stopped | {"checkpoint_every": 1, "log_every": 99})
 
 
 def test_a_damaged_checkpoint_is_named(stopped):
@@ -113,11 +118,12 @@ def test_a_damaged_checkpoint_is_named(stopped):
         for damaged in (content[:-9], content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]):
             path.write_bytes(damaged)
             with pytest.raises(ValueError, match=path.name):
-                quick(blank(), X.split(50), **stopped)
+                quick(blank(), stream(X), **stopped)
         path.write_bytes(content)
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs POSIX")
+@pytest.mark.slow
 def test_sigkill_at_any_moment(tmp_path):
     command = [sys.executable, "-m", "tests.training.killed", tmp_path]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | LOOPBACK, capture_output=True, text=True)
@@ -126,6 +132,7 @@ def test_sigkill_at_any_moment(tmp_path):
     assert report["kills"] >= 10 and report["caught writing"] >= 3 and report["resumed from"] > 0
 
 
+@pytest.mark.slow
 def test_two_ranks_under_torchrun(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, "--nproc-per-node=2", "-m", "tests.training.parallel", tmp_path]

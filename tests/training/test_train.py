@@ -66,17 +66,18 @@ def batches_seen(data, **options):
     return seen
 
 
+@pytest.mark.slow
 @given(st.integers(1, 400), st.integers(1, 90), st.integers(5, 50), st.integers(1, 300))
 def test_a_pass_takes_each_row_once_however_it_comes(n_rows, piece, batch_size, buffer_rows):
-    rows = torch.arange(n_rows)[:, None]
-    whole, split, one = (
+    rows = torch.randperm(n_rows, generator=torch.Generator().manual_seed(0))[:, None]
+    whole, listed, split, one = (
         batches_seen(data, batch_size=batch_size, buffer_rows=buffer_rows)
-        for data in (rows, iter(rows.split(piece)), [rows])
+        for data in (rows, rows.split(piece), iter(rows.split(piece)), iter([rows]))
     )
     for seen in (whole, split):
-        assert torch.equal(torch.cat(seen).sort().values, rows[:, 0])
+        assert torch.equal(torch.cat(seen).sort().values, torch.arange(n_rows))
         assert len(seen) == math.ceil(n_rows / batch_size) and max(map(len, seen)) <= batch_size
-    assert torch.equal(torch.cat(split), torch.cat(one))
+    assert torch.equal(torch.cat(split), torch.cat(one)) and torch.equal(torch.cat(listed), torch.cat(whole))
 
 
 def test_sorted_rows_are_mixed_and_each_pass_anew():
@@ -85,10 +86,11 @@ def test_sorted_rows_are_mixed_and_each_pass_anew():
     passes = torch.cat(seen).view(2, -1)
     assert torch.equal(passes.sort().values, rows.T.expand(2, -1)) and not torch.equal(*passes)
     assert min(batch.float().std() for batch in seen) > 0.85 * rows.float().std()
-    streamed = batches_seen(rows.split(100), batch_size=500, buffer_rows=4000)
-    assert min(batch.float().std() for batch in streamed) > 1000
+    streamed = batches_seen(iter(rows.split(100)), batch_size=500, buffer_rows=4000)
+    assert min(batch.float().std() for batch in streamed) > 0.85 * rows.float().std()
 
 
+@pytest.mark.slow
 def test_every_container_gives_the_same_layer(tmp_path):
     np.save(tmp_path / "rows.npy", X)
     cache = fastatlas.cache_activations(nn.Identity(), "", X.split(90), tmp_path / "cache", shard_bytes=9000)
@@ -98,14 +100,14 @@ def test_every_container_gives_the_same_layer(tmp_path):
             yield from (batch + 0 for batch in X.split(77))
 
     tables = [X.double().numpy(), X.view(10, 100, DIM), pd.DataFrame(X), sparse.csr_array(X), cache]
-    tables += [np.load(tmp_path / "rows.npy", mmap_mode="r"), X.clone().requires_grad_()]
-    streams = [DataLoader(TensorDataset(X), 77), leaking(torch.no_grad), leaking(torch.inference_mode)]
-    for first, others in ((X, tables), (X.split(77), streams)):
+    tables += [np.load(tmp_path / "rows.npy", mmap_mode="r"), X.clone().requires_grad_(), X.split(77)]
+    streams = [iter(X.split(77)), leaking(torch.no_grad), leaking(torch.inference_mode)]
+    for first, others in ((X, tables), (DataLoader(TensorDataset(X), 77), streams)):
         quick(expected := blank(), first)
         for data in others:
             quick(layer := blank(), data)
             assert same(layer, expected)
-    quick(layer := blank(), X.split(77), seed=1)
+    quick(layer := blank(), iter(X.split(77)), seed=1)
     assert not same(layer, expected)
 
 
@@ -118,7 +120,7 @@ def test_neither_watching_nor_the_callers_state_changes_the_result(gate, tmp_pat
     before = torch.manual_seed(5).get_state()
     with torch.inference_mode():
         quick(layer, loader, steps=40, validation=X, log_every=3, checkpoint_dir=tmp_path, checkpoint_every=9)
-    assert same(layer, expected) and layer.training and not layer.gate.training
+    assert same(layer, expected) and not any(module.training for module in layer.modules())
     assert torch.equal(torch.get_rng_state(), before) and capsys.readouterr() == ("", "")
 
 
@@ -167,6 +169,7 @@ def test_steps_end_an_endless_stream_and_a_short_one_warns():
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux")
+@pytest.mark.slow
 def test_memory_is_bounded():
     layer, x = AtlasAutoencoder(256, 2, 1), torch.randn(2000, 256)
     quick(layer, x)
