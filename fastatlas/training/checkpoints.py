@@ -64,7 +64,7 @@ def _read(path: Path) -> Checkpoint:
     with open_tensors(path / _RUN) as file:
         tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
         metadata = file.metadata() or {}
-    if metadata.get("format_version") not in map(str, formats.SETTINGS):
+    if metadata.get("format_version") not in [str(version) for version in formats.SETTINGS]:
         raise ValueError(f"{path / _RUN} has a format that this fastatlas cannot resume. Upgrade fastatlas.")
     if metadata.get("sha256") != _checksum(tensors, metadata.get("record", "{}")):
         raise ValueError(f"{path / _RUN} is damaged: it does not match the checksum that was saved with it")

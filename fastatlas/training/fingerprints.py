@@ -1,6 +1,7 @@
 """What a saved run is known by: the layer that it started from, and its data."""
 
 import weakref
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -60,7 +61,7 @@ def weights_checksum(layer: AtlasAutoencoder) -> str:
     return _checksum({**dict(layer.named_parameters()), "shift": layer.shift, "scale": layer.scale})
 
 
-def _checksum(tensors: dict[str, Tensor]) -> str:
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
     return checksum({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
 
 

@@ -91,6 +91,7 @@ class Run:
     ) -> TrainResult:
         """Take the steps of `rounds` that are still to be taken, and leave the layer in eval mode."""
         resumed_from = self.step
+        self.layer.train()
         is_hidden = not self.reporting.progress or self.ranks.rank > 0
         with tqdm(desc="Training", unit="step", initial=self.step, disable=is_hidden, leave=False) as bar:
             for current in rounds:
@@ -143,7 +144,6 @@ class Run:
             layer.initialize(rows, seed=self.settings.seed)
         self.ranks.copy_from_rank_0([*layer.parameters(), *layer.buffers()])
         self.stepper.reset()
-        layer.zero_grad()
         if self.step == 0:
             self._log(current.schedule)
 
@@ -152,7 +152,6 @@ class Run:
     ) -> None:
         rows, schedule = self.load(current), current.schedule
         weights = self._loss_weights(rows)
-        self.layer.train().zero_grad()
         while self.step < current.end:
             spans = current.spans(self.step)
             start, end = spans[self.ranks.rank]
@@ -194,11 +193,11 @@ class Run:
         layer, optimizer = self.layer, self.stepper.optimizer
         self.check_finite()
         sample = self.ranks.pooled(self._sample(), self.settings.sample_rows * self.ranks.size)
-        if len(sample) < layer.n_charts or (sample == sample[0]).all():  # it could place no chart
-            return
         if self.extent is not None:
             # Huge rows would attract all that is revived. A cluster's centre keeps the cluster's chart alive.
             sample = torch.cat([sample[~self.extent.is_huge(sample)], self.extent.cluster_centres])
+        if len(sample) < layer.n_charts or (sample == sample[0]).all():  # it could place no chart
+            return
         seed = self.settings.seed + self.step
         revive_in_training(layer, sample, optimizer, seed, self.plan.n_rows, self.ranks.group)
         moments = [value for weight in layer.parameters() for value in optimizer.state[weight].values()]

@@ -30,6 +30,7 @@ class Stepper:
     def reset(self, scaler_state: dict[str, Any] | None = None) -> None:
         """Start afresh on the layer's present frame, or with a loss scaler that was saved."""
         self.optimizer.state.clear()
+        self.layer.zero_grad()
         self.scaler = _loss_scaler(self.layer, self.settings.batch_size)
         if scaler_state:
             self.scaler.load_state_dict(scaler_state)
@@ -75,7 +76,7 @@ class Stepper:
             )
             # In the frame's units, so that Adam's epsilon means the same for all data.
             relative_loss = loss.total * (rank_weight / self.layer.scale.square())
-            self.scaler.scale(relative_loss).backward()  # type: ignore[no-untyped-call]
+            self.scaler.scale(relative_loss).backward()
         torch.clear_autocast_cache()  # it holds casts of the weights that are about to change
 
     @contextlib.contextmanager

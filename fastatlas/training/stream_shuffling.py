@@ -82,6 +82,7 @@ class StreamShuffler(Shuffler):
         return torch.from_numpy(self._reservoir.rows).to(self.like, copy=True)
 
     def stored(self, most_rows: int | None) -> Shuffler:
+        batches: Iterable[Tensor]
         if self.is_one_shot:
             batches = itertools.chain(self._past(), self._held.blocks(), self._unread)
         else:

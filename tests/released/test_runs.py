@@ -52,6 +52,25 @@ def test_it_resumes_with_the_saved_overlaps(folder, name, tmp_path):
     assert torch.equal(seen[0], fastatlas.AtlasAutoencoder.from_pretrained(checkpoint).overlap.compute())
 
 
+@pytest.mark.parametrize("name", RUNS)
+def test_it_resumes_again_from_todays_format(folder, name, tmp_path):
+    def interrupt(log):
+        if log["step"] > 15:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        resume(folder, name, tmp_path, build(), checkpoint_every=15, log_every=4, on_log=interrupt)
+    layer = build()
+    assert resume(folder, name, tmp_path, layer).resumed_from == 15
+    assert_ends_as_released(layer, folder, name)
+
+
+def test_it_is_not_loaded_into_another_trained_layer(folder, tmp_path):
+    (layer := build()).initialize(torch.randn(100, 3))
+    with pytest.raises(ValueError, match="started from another layer"):
+        resume(folder, "array", tmp_path, layer)
+
+
 def test_it_keeps_the_defaults_of_its_day(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(settings, "_RATE", 0.5)
     monkeypatch.setattr(settings, "_BUFFER_ROWS", 1 << 14)

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from fastatlas import AtlasAutoencoder
+from fastatlas import AtlasAutoencoder, train
+from fastatlas.training import settings
 from tests.layer.test_distributed import LOOPBACK, ROOT
 from tests.training.helpers import Crash, blank, circle, crash_at, file_size_limit, quick, same
 
@@ -85,6 +86,16 @@ def test_another_runs_checkpoint_is_refused(stopped):
         with pytest.raises(ValueError, match=message):
             quick(layer := blank(**form), data, **stopped, **options)
         assert same(layer, blank(**form))
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path, monkeypatch):
+    quick(unbroken := blank(), X, steps=9)
+    saving = {"steps": 9, "checkpoint_dir": tmp_path, "checkpoint_every": 4, "log_every": 5}
+    with pytest.raises(Crash):
+        quick(blank(), X, on_log=crash_at(5), **saving)
+    monkeypatch.setattr(settings, "_RATE", 0.5)
+    monkeypatch.setitem(train.__kwdefaults__, "chart_weight", 3.0)
+    assert quick(layer := blank(), X, **saving).resumed_from == 4 and same(layer, unbroken)
 
 
 def test_a_checkpoint_is_not_taken_for_an_empty_run(stopped):
