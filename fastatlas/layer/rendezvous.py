@@ -62,7 +62,13 @@ def _ddp_group(layer: nn.Module) -> "dist.ProcessGroup | None":
     """The process group of a DDP wrapper that holds the layer's weights, if it has several ranks."""
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
         return None
+    if _wrapper_group(layer) is None:
+        return None
     gc.collect()  # a wrapper that was dropped may linger, and on some ranks only
+    return _wrapper_group(layer)
+
+
+def _wrapper_group(layer: nn.Module) -> "dist.ProcessGroup | None":
     own = {id(weight) for weight in layer.parameters(recurse=False)}
     for wrapper in live_instances(nn.parallel.DistributedDataParallel):
         if any(id(weight) in own for weight in wrapper.parameters()):

@@ -165,6 +165,7 @@ def test_dead_charts_are_dropped_and_the_rest_keep_their_numbers():
     assert "3 of 8 charts" in topology.warnings[0]
 
 
+@pytest.mark.slow
 def test_thousands_of_charts_on_a_sparse_nerve():
     assert read_topology(torus(64)).betti == (1, 2, 1)
 
