@@ -1,4 +1,13 @@
-"""The one training loop, and the streams that feed it."""
+"""`train`, and the data that feeds it.
+
+A call goes through these files in turn:
+
+    api, arguments, settings               check the arguments, and fill in the defaults
+    sources, shuffling, stream_shuffling   cut the data into shuffled windows of rows
+    plan                                   gives each step its rows and its learning rate
+    loop, step, metrics                    take the steps, revive what is dead, and log
+    saving, resuming, checkpoints          with a `checkpoint_dir`, resume the run and save it
+"""
 
 from fastatlas.training.api import train
 from fastatlas.training.loop import TrainResult

@@ -134,7 +134,7 @@ def _signature_defaults() -> dict[str, Any]:
 
 
 def _given_settings(call: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that the caller did not leave out, checked."""
+    """The settings that the caller gave, checked. One that was left out is the signature's own object."""
     return {
         name: checked(name, call[name])
         for name, default in _signature_defaults().items()

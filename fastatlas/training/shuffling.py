@@ -50,7 +50,7 @@ class Window(NamedTuple):
 
 
 class Serving(NamedTuple):
-    """How a shuffler serves its rows."""
+    """The form in which a shuffler serves its rows, and the seed and rank that decide their order."""
 
     like: Tensor  # [0, D], with the device, dtype and width to serve
     window_rows: int  # the buffer holds twice as many
