@@ -70,7 +70,7 @@ def chart_indices(charts: Tensor, alpha: Tensor) -> None:
 def weighted_rows(alpha: Tensor, mask: Tensor | None) -> None:
     floats("alpha", alpha)
     if alpha.shape[-1] == 0:
-        raise ValueError(f"alpha must weigh at least one chart, got shape {list(alpha.shape)}")
+        raise ValueError(f"alpha must have a weight for at least one chart, got shape {list(alpha.shape)}")
     row_mask(mask, "alpha", alpha)
 
 
@@ -114,7 +114,7 @@ def features(x: Tensor, enc_weight: Tensor, enc_bias: Tensor, dec_weight: Tensor
     top_k(k, n_features, most_name="F")
 
 
-def constants(x: Tensor, **given: tuple[Tensor | None, tuple[int, ...]]) -> None:
+def buffers(x: Tensor, **given: tuple[Tensor | None, tuple[int, ...]]) -> None:
     """A layer's buffers, each with the shape in which the kernels will read it."""
     device = x.device
     for name, (value, expected) in given.items():
@@ -142,7 +142,8 @@ def mix(x: Tensor, alpha: Tensor, charts: Tensor | None, weights: Sequence[Tenso
         raise ValueError(f"enc_weight must have a non-empty shape [m, d, D], got {list(enc_weight.shape)}")
     n_charts, chart_dim, dim = enc_weight.shape
     leading = x.shape[:-1]
-    shape("x", x, (*leading, dim), "[..., D]")
+    if x.shape[-1] != dim:
+        shape("x", x, (*leading, dim), "[..., D]")
     shape("enc_bias", enc_bias, (n_charts, chart_dim), "[m, d]")
     shape("dec_weight", dec_weight, (n_charts, dim, chart_dim), "[m, D, d]")
     shape("dec_bias", dec_bias, (n_charts, dim), "[m, D]")

@@ -30,31 +30,35 @@ def affine_by_chart(
 
 
 def _in_a_loop(rows: Tensor, charts: Tensor, weight: Tensor) -> Tensor:
-    """One product for each chart in use, on its weight where that lies. It must read the indices."""
+    """One product for each chart in use, with no copy of its weight. This reads the indices on the host."""
     if not len(charts):
         return linear(rows, weight[0])
     by_chart, order = charts.sort(stable=True)
     used, counts = by_chart.unique_consecutive(return_counts=True)
-    # One split, since the backward pass of each index would fill a whole gradient.
+    # Indexing each chart would allocate a whole gradient for each in backward. So split the weight once, into
+    # pieces that are in turn a range of unused charts and one used chart.
     edges = torch.stack([used, used + 1], 1).flatten()
-    matrices = weight.split(
-        edges.diff(prepend=edges.new_zeros(1), append=edges.new_full((1,), len(weight))).tolist()
-    )
-    groups = zip(rows[order].split(counts.tolist()), matrices[1::2], strict=True)
+    sizes = edges.diff(prepend=edges.new_zeros(1), append=edges.new_full((1,), len(weight)))
+    matrices = weight.split(sizes.tolist())[1::2]
+    groups = zip(rows[order].split(counts.tolist()), matrices, strict=True)
     return torch.cat([linear(group, matrix.squeeze(0)) for group, matrix in groups])[order.argsort()]
 
 
 def _in_blocks(rows: Tensor, charts: Tensor, weight: Tensor) -> Tensor:
     """One batched product, with no shape that depends on the indices: for GPUs and compilers.
 
-    Each chart's rows fill blocks of the mean chart's size, so there are at most 2 m blocks.
+    Each chart's rows fill blocks of about N / m rows, so there are at most 2 m blocks.
     """
     n_rows, n_charts = rows.shape[0], weight.shape[0]
     size, n_blocks = n_rows // n_charts + 1, min(n_rows, 2 * n_charts)
     by_chart, order = charts.sort(stable=True)
-    place = (torch.arange(n_rows, device=charts.device) - torch.searchsorted(by_chart, by_chart)) % size
-    block = (place == 0).cumsum(0) - 1
-    owners = charts.new_zeros(n_blocks).scatter(0, block, by_chart)
-    slots = torch.zeros_like(order).scatter(0, order, block * size + place)
+    # For each row in sorted order: its position within its chart, then within its block, and that block.
+    in_chart = torch.arange(n_rows, device=charts.device) - torch.searchsorted(by_chart, by_chart)
+    in_block = in_chart % size
+    block = (in_block == 0).cumsum(0) - 1
+
+    chart_of_block = charts.new_zeros(n_blocks).scatter(0, block, by_chart)
+    slots = torch.zeros_like(order).scatter(0, order, block * size + in_block)
     padded = rows.new_zeros(n_blocks * size, rows.shape[1]).index_put((slots,), rows)
-    return (padded.view(n_blocks, size, rows.shape[1]) @ weight[owners].mT).flatten(0, 1)[slots]
+    products = padded.view(n_blocks, size, rows.shape[1]) @ weight[chart_of_block].mT
+    return products.flatten(0, 1)[slots]

@@ -44,10 +44,9 @@ def traced(arguments: Iterable[object]) -> bool:
 
 
 def intercepted(arguments: Iterable[object]) -> bool:
-    """Whether one of those, or autocast or a profiler, needs to see an operator."""
+    """Whether one of those, or a profiler, needs to see an operator."""
     return bool(
         traced(arguments)
-        or torch._C._is_any_autocast_enabled()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._autograd._profiler_enabled()
     )

@@ -18,7 +18,8 @@ def at_least_float32(tensor: Tensor) -> Tensor:
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which `nn.Linear` would read this tensor: autocast's, when that is on and applies."""
-    device = tensor.device.type
+    # `device.type` builds a string, which is slow beside one token's arithmetic.
+    device = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else tensor.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return tensor.dtype

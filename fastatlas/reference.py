@@ -2,7 +2,7 @@
 
 Shapes: x [..., D], alpha [..., m], enc_weight [m, d, D], enc_bias [m, d], dec_weight [m, D, d] and
 dec_bias [m, D]. These functions hold the [..., m, D] and [..., m, m] tensors that the kernels avoid.
-The routed ones hold [..., k, D].
+The routed ones hold [..., k, D]. Their twins in `fastatlas.ops` document the arguments, with examples.
 """
 
 import torch
@@ -31,19 +31,20 @@ _RULED_OUT_LOGIT = -1e4
 def _largest(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """`topk`, with an order for ties: the lower index comes first. NaN ranks as infinity."""
     ranked = logits.detach().nan_to_num(torch.inf, torch.inf, -torch.inf)
-    least = ranked.topk(k).values[..., -1:]
-    earliness = torch.arange(ranked.shape[-1], 0, -1, dtype=torch.int32, device=ranked.device)
-    # All that beat the k-th largest, and then those that equal it. Each kind is in the order of its indices.
-    charts = (earliness * (ranked >= least) + earliness[0] * (ranked > least)).topk(k).indices
-    charts = charts.gather(-1, ranked.gather(-1, charts).argsort(dim=-1, descending=True, stable=True))
+    kth_largest = ranked.topk(k).values[..., -1:]
+    # Take all that beat the k-th largest, and then those that equal it. In each kind, lower indices first.
+    reversed_index = torch.arange(ranked.shape[-1], 0, -1, dtype=torch.int32, device=ranked.device)
+    priority = reversed_index * (ranked >= kth_largest) + reversed_index[0] * (ranked > kth_largest)
+    charts = priority.topk(k).indices
+    order = ranked.gather(-1, charts).argsort(dim=-1, descending=True, stable=True)
+    charts = charts.gather(-1, order)
     return logits.gather(-1, charts), charts
 
 
 def _trimmed(logits: Tensor) -> Tensor:
     """Logits with the same softmax, except that negligible weights become exactly 0."""
-    return torch.threshold(
-        logits - logits.detach().amax(-1, keepdim=True), NEGLIGIBLE_LOGIT, _RULED_OUT_LOGIT
-    )
+    below_best = logits - logits.detach().amax(-1, keepdim=True)
+    return torch.threshold(below_best, NEGLIGIBLE_LOGIT, _RULED_OUT_LOGIT)
 
 
 def gate(
@@ -52,10 +53,8 @@ def gate(
     """alpha = softmax(x @ weight.T + bias) and None; or that of the `top_k` largest, and their charts."""
     _checks.gate(x, weight, bias, top_k)
     dtype = torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
-    logits, charts = (
-        exact_linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)),
-        None,
-    )
+    logits = exact_linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+    charts = None
     if top_k is not None:
         logits, charts = _largest(logits, top_k)
     return _trimmed(logits).softmax(-1), charts
@@ -75,13 +74,12 @@ def _routed_outputs(
     charts: Tensor,
     weights: Weights,
     activation: str,
-    origins: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+    row_origin: Tensor | None = None,
+    code_origin: Tensor | None = None,
 ) -> Tensor:
-    """The same for each row's `charts` alone: [..., k, D]."""
-    codes = torch.relu(
-        affine_by_chart(x[..., None, :], charts, weights.enc_weight, weights.enc_bias, origins[0])
-    )
-    y = affine_by_chart(codes, charts, weights.dec_weight, weights.dec_bias, origins[1])
+    """The same for only each row's `charts`: [..., k, D]. The origins are those of a layer's `Frame`."""
+    codes = affine_by_chart(x[..., None, :], charts, weights.enc_weight, weights.enc_bias, row_origin)
+    y = affine_by_chart(torch.relu(codes), charts, weights.dec_weight, weights.dec_bias, code_origin)
     return torch.relu(y) if activation == "relu" else y
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from benchmarks.gpu.interpreter import repair_interpreter
 from fastatlas_kernels.cpu import extension
 
 
@@ -47,7 +48,7 @@ def triton_target():
         pytest.skip("Triton is not installed")
     if torch.cuda.is_available():
         return Target("triton", "cuda")
-    importlib.import_module("tests.triton_kernels.interpreter").mend()
+    repair_interpreter()
     return Target("triton", "cpu")
 
 

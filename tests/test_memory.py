@@ -1,4 +1,4 @@
-"""A call's peak memory stays near what it takes and returns. Rows that go in waves get the same values."""
+"""A call's peak memory stays near what it takes and returns. Rows that go in chunks get the same values."""
 
 from pathlib import Path
 
@@ -31,7 +31,7 @@ def test_a_forward_pass_with_no_gradient(n_rows, n_charts, chart_dim, options):
 
 
 @torch.no_grad()
-def test_the_chart_error_of_rows_in_waves():
+def test_the_chart_error_of_rows_in_chunks():
     layer, x = AtlasAutoencoder(8, 128, 128, top_k=64), torch.randn(2500, 8)
     whole, tail = (layer(rows, return_details=True).chart_error for rows in (x, x[-70:]))
     torch.testing.assert_close(whole[-70:], tail)

@@ -20,7 +20,7 @@ from benchmarks.gpu.checks import run_offsets, run_parity
 from benchmarks.gpu.layer_checks import run_layer, run_uses
 from benchmarks.gpu.runner import Part, latest_outcomes
 from benchmarks.machine import describe
-from fastatlas_kernels.triton import INTERPRETED, config
+from fastatlas_kernels.triton import config
 
 
 def _our_kernels() -> str:
@@ -101,7 +101,7 @@ def main() -> int:
         if arguments.adopt:
             print(sweep.adopt(arguments.adopt, config.TABLE_PATH))
             return 0
-        if INTERPRETED:
+        if config.INTERPRETED:
             raise ValueError("unset TRITON_INTERPRET: --rehearse sets it where it is needed")
         if not (arguments.rehearse or torch.cuda.is_available()):
             raise ValueError("torch sees no GPU; pass --rehearse to try the command without one")

@@ -9,7 +9,17 @@ from torch import Tensor
 
 from fastatlas import reference
 from fastatlas_kernels import triton as kernels
-from fastatlas_kernels.interface import Frame, Gate, Saved, Weights
+from fastatlas_kernels.interface import (
+    GateBackwardCall,
+    GateCall,
+    MixBackwardCall,
+    MixCall,
+    MixGradients,
+    MixOutputs,
+    OverlapBackwardCall,
+    OverlapCall,
+    Weights,
+)
 
 
 @dataclass(frozen=True)
@@ -80,41 +90,79 @@ def make_inputs(case: Case, device: str, seed: int = 0) -> Inputs:
     )
 
 
-def forward(inputs: Inputs, save: bool = True) -> tuple[Tensor, Tensor, Saved]:
-    return kernels.mix_forward(*inputs[:4], inputs.relu, inputs.grad_error is not None, save)
+def mix_call(inputs: Inputs, save: bool = True) -> MixCall:
+    return MixCall(
+        backend="triton",
+        x=inputs.x,
+        alpha=inputs.alpha,
+        charts=inputs.charts,
+        relu=inputs.relu,
+        with_error=inputs.grad_error is not None,
+        save=save,
+        dtype=inputs.x.dtype,
+        **inputs.weights._asdict(),
+    )
 
 
-def backward(inputs: Inputs, saved: Saved) -> tuple[Tensor, Tensor, Weights]:
-    return kernels.mix_backward(inputs.grad_x_hat, inputs.grad_error, *inputs[:4], saved, inputs.relu, True)
+def forward(inputs: Inputs, save: bool = True) -> MixOutputs:
+    return kernels.mix_forward(mix_call(inputs, save))
+
+
+def backward(inputs: Inputs, outputs: MixOutputs, call: MixCall | None = None) -> MixGradients:
+    """The gradients through `call`, which by default is the one that `forward` made."""
+    return kernels.mix_backward(
+        MixBackwardCall(
+            forward=call or mix_call(inputs),
+            codes=outputs.codes,
+            residual=outputs.residual,
+            plan=outputs.plan,
+            grad_x_hat=inputs.grad_x_hat,
+            grad_error=inputs.grad_error,
+            need_grad_x=True,
+        )
+    )
 
 
 def step(inputs: Inputs) -> dict[str, Tensor]:
     """The kernels' outputs and gradients."""
-    x_hat, error, saved = forward(inputs)
-    grad_x, grad_alpha, grad_weights = backward(inputs, saved)
-    return dict(zip(RESULTS, (x_hat, error, grad_x, grad_alpha, *grad_weights), strict=True))
+    outputs = forward(inputs)
+    return dict(zip(RESULTS, (outputs.x_hat, outputs.error, *backward(inputs, outputs)), strict=True))
 
 
 def framed_step(inputs: Inputs, masked: bool, parameters: torch.dtype | None = None) -> None:
     """The launches of a layer's step. `parameters` is the dtype of x and the weights, as under autocast."""
     dtype = parameters or inputs.x.dtype
-    x, weights = inputs.x.to(dtype), Weights(*(weight.to(dtype) for weight in inputs.weights))
+    x, weights = inputs.x.to(dtype), Weights._make(weight.to(dtype) for weight in inputs.weights)
     n_charts, chart_dim, dim = weights.enc_weight.shape
     ones = inputs.alpha.new_ones
     mask = torch.arange(len(x), device=x.device) % 3 != 1 if masked else None
-    gate = Gate(weights.dec_bias, None, ones(()), mask, ones(dim), ones(()))
-    frame = Frame(mask, ones(dim), ones(()), ones(n_charts, dim), ones(n_charts, chart_dim), inputs.x.dtype)
-    top_k, with_error = (
-        None if inputs.charts is None else inputs.alpha.shape[1],
-        inputs.grad_error is not None,
+    gate_call = GateCall(
+        backend="triton",
+        x=x,
+        weight=weights.dec_bias,
+        temperature=ones(()),
+        mask=mask,
+        centre=ones(dim),
+        scale=ones(()),
+        top_k=None if inputs.charts is None else inputs.alpha.shape[1],
+        with_entropy=inputs.grad_error is not None,
     )
-    alpha, charts, *_ = kernels.gate_forward(x, gate, top_k, with_error, True)
-    given = x, alpha, charts if top_k else None, weights
-    saved = kernels.mix_forward(*given, inputs.relu, with_error, True, frame)[2]
-    grad_alpha = kernels.mix_backward(
-        inputs.grad_x_hat, inputs.grad_error, *given, saved, inputs.relu, True, frame
-    )[1]
-    kernels.gate_backward(grad_alpha, inputs.grad_error, x, gate, alpha, given[2], True)
+    routing = kernels.gate_forward(gate_call)
+    call = mix_call(inputs)._replace(
+        x=x,
+        alpha=routing.alpha,
+        charts=None if inputs.charts is None else routing.charts,
+        mask=mask,
+        shift=ones(dim),
+        scale=ones(()),
+        row_origin=ones(n_charts, dim),
+        code_origin=ones(n_charts, chart_dim),
+        **weights._asdict(),
+    )
+    grads = backward(inputs, kernels.mix_forward(call), call)
+    kernels.gate_backward(
+        GateBackwardCall(gate_call, call.alpha, call.charts, grads.alpha, inputs.grad_error, need_grad_x=True)
+    )
 
 
 def reference_step(inputs: Inputs, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -136,7 +184,11 @@ def reference_step(inputs: Inputs, dtype: torch.dtype) -> dict[str, Tensor]:
 
 
 def overlap_step(alpha: Tensor, grad: Tensor) -> dict[str, Tensor]:
-    return {"overlap": kernels.overlap_forward(alpha), "grad_alpha": kernels.overlap_backward(grad, alpha)}
+    call = OverlapCall("triton", alpha)
+    return {
+        "overlap": kernels.overlap_forward(call),
+        "grad_alpha": kernels.overlap_backward(OverlapBackwardCall(call, grad)),
+    }
 
 
 def reference_overlap_step(alpha: Tensor, grad: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -43,7 +43,6 @@ PAST_INT32 = {
     "m d D, routed": Case(70, 16384, 1040, 128, top_k=2),
 }
 SWITCHES: dict[str, dict[str, dict[str, object]]] = {
-    "a dot ahead": {"forward": {"ahead": True, "cols": 64}},
     "backward once": {"backward_once": {"chosen": True}},
     "backward twice": {"backward_once": {"chosen": False}},
 }
@@ -151,8 +150,6 @@ def run_parity(part: Part) -> None:
             variant = sized(replace(case, with_error=with_error), part.rehearse)
             tasks[name + suffix] = partial(parity, variant, part.device)
         for name, entries in SWITCHES.items():
-            if name == "a dot ahead" and torch.version.hip:
-                continue
             variant = sized(Case(16500, 144, 8, 16, with_error=with_error), part.rehearse)
             tasks[name + suffix] = partial(switched, variant, entries, part.device)
     for name in ("one launch", "routed"):

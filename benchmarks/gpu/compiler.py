@@ -1,6 +1,6 @@
 """Compile what the real launchers would launch, for GPUs that are not there, and read the machine code.
 
-A stand-in driver lets the launchers run on meta tensors. Use it in a process without TRITON_INTERPRET.
+A fake driver lets the launchers run on meta tensors. Use it in a process without TRITON_INTERPRET.
 """
 
 import argparse
@@ -33,7 +33,6 @@ class Code:
     spilled: int  # bytes for each thread
     matrix: str  # the tensor-core instruction, or ""
     serialised: bool  # every wgmma is awaited before the next starts
-    overlapped: int  # elementwise instructions of that loop that run while a wgmma does
     loop: list[str]  # the instructions of the last innermost loop that does arithmetic; NVIDIA only
 
 
@@ -57,7 +56,7 @@ class Launch:
         registers, spilled = (
             _number(rf"\.{key}:\s+(\d+)", text) for key in ("vgpr_count", "private_segment_fixed_size")
         )
-        return Code(registers, spilled, "MFMA" if "v_mfma" in text else "", False, 0, [])
+        return Code(registers, spilled, "MFMA" if "v_mfma" in text else "", False, [])
 
     def races(self) -> list[str]:
         return find_races(self.artifact("ttgir").read_text(), self.metadata.num_stages)
@@ -67,8 +66,7 @@ class Launch:
         if self.name not in _PER_ELEMENT or self.tile is None or not code.loop:
             return None
         threads = 32 * self.tile.warps
-        charts = self.tile.charts * (1 + self.tile.ahead)
-        return len(code.loop) * threads / (self.tile.rows * self.tile.cols * charts)
+        return len(code.loop) * threads / (self.tile.rows * self.tile.cols * self.tile.charts)
 
 
 def _number(pattern: str, text: str) -> int:
@@ -91,17 +89,8 @@ def _read_cubin(path: Path) -> Code:
         spilled=_number(r"STACK:(\d+)", text),
         matrix="HGMMA" if wgmma else "HMMA" if "HMMA" in text else "",
         serialised=len(wgmma) > 1 and all("gsb0" in line for line in wgmma),
-        overlapped=_count_overlapped(loop),
         loop=loop,
     )
-
-
-def _count_overlapped(loop: list[str]) -> int:
-    running, count = False, 0
-    for place, line in enumerate(loop * 2):  # the first turn only shows what runs on into the next
-        running = line.startswith("HGMMA") or (running and not re.match(r"WARPGROUP.DEPBAR.*0x0", line))
-        count += running and place >= len(loop) and line.startswith(("FFMA", "FMNMX"))
-    return count
 
 
 class _Driver:

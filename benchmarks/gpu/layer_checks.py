@@ -76,9 +76,8 @@ def parity(case: Case, autocast: bool, device: str) -> dict[str, float]:
         assert all(map(torch.equal, step(layer, x, mask), step(layer, x, mask))), "two runs differ"
     exact = copy.deepcopy(layer).double()
     exact.backend, exact.overlap = "reference", fastatlas.OverlapTracker(case.n_charts, backend="reference")
-    with torch.no_grad():
-        route = exact.route(x.double(), mask)
-    exact.overlap.update(route.alpha, mask, charts=route.charts)
+    alpha, charts = exact._overlap_weights(x.double(), mask)
+    exact.overlap.update(alpha, mask, charts=charts)
     assert (error := relative_error(_overlap(layer), _overlap(exact))) < 1e-3, f"W is off by {error:.3g}"
     # One routing choice that rounding flips, for us and not for PyTorch, moves a gradient this far.
     flip = (case.n_rows * case.top_k) ** -0.5 / 4 if case.top_k else 0.0

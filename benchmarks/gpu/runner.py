@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.gpu.interpreter import repair_interpreter
 from benchmarks.machine import ROOT
 
 Outcome = dict[str, Any]
@@ -30,9 +31,7 @@ _PATIENCE = 240  # seconds without any result, after which the running checks ha
 
 def use_interpreter() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.triton_kernels.interpreter import mend
-
-    mend()
+    repair_interpreter()
     torch.set_num_threads(1)
 
 

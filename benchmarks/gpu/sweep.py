@@ -25,7 +25,7 @@ from benchmarks.gpu.checks import sized
 from benchmarks.gpu.compiler import pretend
 from benchmarks.gpu.runner import Part, latest_outcomes
 from fastatlas_kernels import triton as kernels
-from fastatlas_kernels.interface import Gate
+from fastatlas_kernels.interface import GateCall, OverlapBackwardCall, OverlapCall
 from fastatlas_kernels.triton import config
 from fastatlas_kernels.triton.config import Tile
 
@@ -90,22 +90,21 @@ class Job:
     def workload(self, case: Case, device: str) -> Callable[[], Iterable[Tensor]]:
         inputs = make_inputs(case, device)
         if self.kernel == "gate":
-            gate = Gate(inputs.weights.dec_bias, None, inputs.alpha.new_full((), case.dim**0.5))
-            return lambda: kernels.gate_forward(inputs.x, gate, case.top_k, False, False)[:1]
+            temperature = inputs.alpha.new_full((), case.dim**0.5)
+            gate = GateCall(
+                "triton", inputs.x, inputs.weights.dec_bias, temperature=temperature, top_k=case.top_k
+            )
+            return lambda: [kernels.gate_forward(gate).alpha]
+        overlap = OverlapCall("triton", inputs.alpha)
         if self.kernel == "overlap_sums":
-            return lambda: [kernels.overlap_forward(inputs.alpha)]
+            return lambda: [kernels.overlap_forward(overlap)]
         if self.kernel == "overlap_grad":
             grad = torch.randn(case.n_charts, case.n_charts, device=device)
-            return lambda: [kernels.overlap_backward(grad, inputs.alpha)]
+            return lambda: [kernels.overlap_backward(OverlapBackwardCall(overlap, grad))]
         if "backward" not in self.kernel and self.kernel != "routed_weights":
             return lambda: forward(inputs)[:2]
-        saved = forward(inputs)[2]
-
-        def gradients() -> list[Tensor]:
-            grad_x, grad_alpha, grad_weights = backward(inputs, saved)
-            return [grad_x, grad_alpha, *grad_weights]
-
-        return gradients
+        outputs = forward(inputs)
+        return lambda: backward(inputs, outputs)
 
 
 def jobs(rehearse: bool) -> list[Job]:
@@ -133,7 +132,7 @@ def jobs(rehearse: bool) -> list[Job]:
     ]
 
 
-def neighbours(arch: str, job: Job, tile: Tile) -> list[Tile]:
+def neighbours(job: Job, tile: Tile) -> list[Tile]:
     changes: list[dict[str, Any]] = [
         {"warps": 2 * tile.warps},
         {"rows": 2 * tile.rows, "warps": 2 * tile.warps},
@@ -146,9 +145,6 @@ def neighbours(arch: str, job: Job, tile: Tile) -> list[Tile]:
         changes += [{size: getattr(tile, size) * 2}, {size: getattr(tile, size) // 2}]
     if job.kernel in _TAKE_BIAS_BY_DOT:
         changes.append({"bias_by_dot": not tile.bias_by_dot})
-    if job.kernel == "forward" and arch == "sm_90":  # two ways for tensor and elementwise work to overlap
-        changes.append({"ahead": not tile.ahead, "cols": min(tile.cols, 64)})
-        changes.append(changes[-1] | {"bias_by_dot": False})  # Triton 3.6 awaits the first of two dots
     if job.kernel in ("forward", "decode"):
         changes.append({"rows": 64, "cols": 64, "units": min(tile.units, 64), "warps": 4})  # several to an SM
     if job.cases[0].dtype == "float32" and tile.split:
@@ -277,7 +273,7 @@ def run_sweep(part: Part) -> None:
         for job in group:
             current = config.look_up(arch, job.key(job.kernel))
             # A rehearsal compiles one candidate of each job, and times it against the current tile.
-            tiles = neighbours(arch, job, current)[: 1 if part.rehearse else None]
+            tiles = neighbours(job, current)[: 1 if part.rehearse else None]
             named = {f"compile {job.key(job.kernel)} {tuple(tile)}": tile for tile in tiles}
             candidates[job] = current, named
             builds |= {name: partial(fits, arch, job, tile) for name, tile in named.items()}

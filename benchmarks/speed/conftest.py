@@ -59,8 +59,8 @@ def slowed_kernel(pytestconfig: pytest.Config, device: str, monkeypatch: pytest.
         kernels = backends.load("cpu" if device == "cpu" else "triton")
         launch: Callable[..., Any] = getattr(kernels, name)
 
-        def twice(*arguments: Any) -> Any:
-            launch(*arguments)
-            return launch(*arguments)
+        def twice(call: Any) -> Any:
+            launch(call)
+            return launch(call)
 
         monkeypatch.setattr(kernels, name, twice)

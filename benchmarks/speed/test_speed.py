@@ -13,6 +13,7 @@ from benchmarks.speed import contenders
 from benchmarks.speed.cases import Case
 from benchmarks.speed.record import Record
 from fastatlas_kernels.cpu import extension
+from fastatlas_kernels.cpu.arguments import MultiplyAddLoop
 
 
 @functools.lru_cache(maxsize=1)
@@ -44,7 +45,8 @@ def test_peak(benchmark: Any, turn: int, device: str, record: Record) -> None:
     """On a CPU, multiply-adds in registers. On a GPU, a large bfloat16 matmul."""
     flop = torch.zeros((), dtype=torch.float64)
     if device == "cpu":
-        seconds = least_seconds(benchmark, lambda: extension.call("multiply_add_loop", 30_000, flop), device)
+        loop = MultiplyAddLoop(n_steps=30_000, flop=flop)
+        seconds = least_seconds(benchmark, lambda: extension.call("multiply_add_loop", loop), device)
     else:
         square = torch.randn(8192, 8192, device=device, dtype=torch.bfloat16)
         flop += 2 * len(square) ** 3

@@ -19,7 +19,8 @@ from fastatlas.cli import folder
 from fastatlas.cli.files import read_rows
 from fastatlas.cli.layout import DELIMITERS
 from fastatlas.cli.table import TextOptions
-from fastatlas.ops.backends import BACKENDS, explain
+from fastatlas.ops.backends import BACKENDS
+from fastatlas.ops.dispatch import explain
 
 _DEMO_ROWS = 4000
 _POSITIVE = click.IntRange(min=1)
@@ -165,7 +166,7 @@ def demo(out: Path | None, overwrite: bool, seed: int, backend: str, as_json: bo
 @main.command()
 @_json
 def info(as_json: bool) -> None:
-    """Show the versions, each backend's state, and what "auto" takes and why."""
+    """Show the versions, each backend's state, what "auto" takes, and the rules that it follows."""
     versions = {
         "fastatlas": fastatlas.__version__,
         "torch": torch.__version__,
@@ -175,8 +176,16 @@ def info(as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(report))
         return
-    headings = {"versions": "Versions", "backends": "Backends", "auto": 'On each device, "auto" takes'}
+    headings = {
+        "versions": "Versions",
+        "backends": "Backends",
+        "auto": 'On each device, "auto" takes',
+        "rules": "How a call is dispatched",
+    }
     for section, entries in report.items():
         click.echo(headings[section])
         for name, text in entries.items():
-            click.echo(f"  {name:11}{text}")
+            label = f"  {name:11}"
+            click.echo(
+                click.wrap_text(text, width=110, initial_indent=label, subsequent_indent=" " * len(label))
+            )

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastatlas.geometry import Cover, OffsetCover, row_blocks
+from fastatlas.geometry import Cover, row_blocks
 from fastatlas.geometry.denoising import THIN, flatten, noise_scale, settle, signal_axes
 from fastatlas.geometry.graph_cells import cell_centres, even_weights
 from fastatlas.geometry.kmeans import usual_temperature
@@ -14,7 +14,7 @@ from fastatlas.geometry.neighbours import NEIGHBOURS, find_neighbours, gap_fille
 from fastatlas.geometry.pieces import join
 from fastatlas.layer import OverlapTracker
 from fastatlas.layer.gates import n_tracked_charts
-from fastatlas.ops._gate import weigh
+from fastatlas.ops._gate import run_gate
 from fastatlas.topology.plateaus import FLOOR
 from fastatlas.topology.reading import Filtration
 from fastatlas_kernels.interface import Gate
@@ -93,7 +93,7 @@ class Piece:
         return (points if self._axes is None else points @ self._axes).double() * self._scale + self._middle
 
 
-def draw(pieces: list[Piece], n_cells: int, rng: np.random.Generator) -> tuple[Cover | OffsetCover, Tensor]:
+def draw(pieces: list[Piece], n_cells: int, rng: np.random.Generator) -> tuple[Cover, Tensor]:
     """One gate of about `n_cells` for all the pieces, and points in their chance gaps."""
     spare = np.cumsum([0.0, *(piece.n_cells - 1 for piece in pieces)])
     counts = 1 + np.diff((spare / max(spare[-1], 1) * max(n_cells - len(pieces), 0)).round())
@@ -101,12 +101,12 @@ def draw(pieces: list[Piece], n_cells: int, rng: np.random.Generator) -> tuple[C
     return join(covers, [piece.rows for piece in pieces]), torch.cat(fillers).float()
 
 
-def filtration(rows: Tensor, cover: Cover | OffsetCover, backend: str, top_k: int | None) -> Filtration:
+def filtration(rows: Tensor, cover: Cover, backend: str, top_k: int | None) -> Filtration:
     """The nerves that a layer with this gate would give on `rows`."""
-    offsets = cover.offsets.float() if isinstance(cover, OffsetCover) else None
+    offsets = None if cover.offsets is None else cover.offsets.float()
     gate = Gate(cover.centres.float(), offsets, rows.new_tensor(cover.temperature))
     tracker = OverlapTracker(len(cover.centres), backend=backend, device=rows.device)
     for block in row_blocks(rows, len(cover.centres)):
-        alpha, charts, *_ = weigh(block, gate, n_tracked_charts(len(cover.centres), top_k), backend)
+        alpha, charts = run_gate(block, gate, n_tracked_charts(len(cover.centres), top_k), backend)[:2]
         tracker.update(alpha, charts=charts)
     return Filtration(tracker.compute(), FLOOR)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastatlas._precision import without_autocast
 from fastatlas.fitting.outliers import Outliers
 from fastatlas.fitting.source import MIN_ROWS, Sample, Source
-from fastatlas.geometry import Cover, OffsetCover, join_blocks, row_blocks
+from fastatlas.geometry import Cover, join_blocks, row_blocks
 from fastatlas.geometry.copies import Thinning, label_copies, without_copies
 from fastatlas.geometry.neighbours import Support, find_neighbours
 from fastatlas.layer import AtlasAutoencoder
@@ -106,7 +106,7 @@ class Dataset:
     def in_frame(self, rows: Tensor) -> Tensor:
         return (rows - self._centre).div_(self._scale)
 
-    def in_data_units(self, cover: Cover | OffsetCover) -> Cover | OffsetCover:
+    def in_data_units(self, cover: Cover) -> Cover:
         centres = cover.centres.double() * self._scale + self._centre
         return cover._replace(centres=centres, temperature=cover.temperature * self._scale**2)
 

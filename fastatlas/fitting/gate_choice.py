@@ -7,7 +7,7 @@ import numpy as np
 from fastatlas.fitting.covers import draw, filtration
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.survey import Survey
-from fastatlas.geometry import Cover, OffsetCover, find_cover
+from fastatlas.geometry import Cover, find_cover
 from fastatlas.topology.reading import Betti, Topology
 
 _ROWS_PER_PARAMETER = 12  # for each of a chart's d + 1 vectors
@@ -29,15 +29,15 @@ def choose_gate(
     top_k: int | None,
     backend: str,
     rng: np.random.Generator,
-) -> Cover | OffsetCover:
+) -> Cover:
     """Plain k-means reconstructs best, so it is taken if it shows the survey's answer; else an even one."""
     witnesses = dataset.in_frame(dataset.witnesses)
 
-    def clarity_of(cover: Cover | OffsetCover) -> float:
+    def clarity_of(cover: Cover) -> float:
         return clarity(filtration(witnesses, cover, backend, top_k).read(insist=True), survey.wanted)
 
     size = n_charts or max(_default_size(len(dataset.training), chart_dim), top_k or 1)
-    best: Cover | OffsetCover = find_cover(dataset.in_frame(dataset.training), size, int(rng.integers(2**62)))
+    best = find_cover(dataset.in_frame(dataset.training), size, int(rng.integers(2**62)))
     if survey.wanted is None or (clearest := clarity_of(best)) == 1:
         return best
     for cover in _even_covers(survey, n_charts, top_k, rng):
@@ -54,7 +54,7 @@ def _default_size(n_rows: int, chart_dim: int) -> int:
 
 def _even_covers(
     survey: Survey, n_charts: int | None, top_k: int | None, rng: np.random.Generator
-) -> Iterator[Cover | OffsetCover]:
+) -> Iterator[Cover]:
     """The survey's own covers, the most convinced first, or fresh ones of the right size."""
     covers = []
     if n_charts is None:
@@ -65,7 +65,7 @@ def _even_covers(
         covers = [draw(survey.pieces, n_charts, rng)[0] for _ in range(3)]
     for factor in _TEMPERATURES:
         for cover in covers:
-            if isinstance(cover, OffsetCover):
+            if cover.offsets is not None:
                 cover = cover._replace(offsets=cover.offsets / factor)
             if len(cover.centres) >= (top_k or 1) and n_charts in (None, len(cover.centres)):
                 yield cover._replace(temperature=factor * cover.temperature)

@@ -18,7 +18,7 @@ from fastatlas.fitting.survey import Survey
 from fastatlas.fitting.training import default_steps, train_charts
 from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
-from fastatlas.ops import backends
+from fastatlas.ops import backends, dispatch
 from fastatlas.topology.plateaus import FLOOR
 from fastatlas.topology.reading import Filtration, Topology
 from fastatlas.training import mean_losses
@@ -90,7 +90,7 @@ def fit(
 
         steps = default_steps(dataset.n_rows, layer) if steps is None else steps
         sizes = (layer.n_charts, chart_dim, dataset.dim)
-        chosen = backends.choose(backend, dataset.held_out, *sizes, routed=top_k is not None)
+        chosen = dispatch.choose(backend, dataset.held_out, *sizes, routed=top_k is not None)
         with torch.enable_grad(), without_autocast(dataset.device):
             tracker, layer.overlap = layer.overlap, None  # W comes from a pass of its own
             history, kept = train_charts(layer, dataset, steps, chosen, read, survey.wanted, progress, rng)

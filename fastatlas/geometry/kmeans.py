@@ -22,18 +22,14 @@ _ISOLATED = 25  # times the usual squared distance from a row to its second cent
 
 
 class Cover(NamedTuple):
-    """The gate softmax(-|row - centre|^2 / temperature)."""
+    """A gate, given by its centres: softmax(offset - |row - centre|^2 / temperature).
+
+    With offsets, any linear gate can be written so.
+    """
 
     centres: Tensor  # [m, D]
     temperature: float
-
-
-class OffsetCover(NamedTuple):
-    """The gate softmax(offset - |row - centre|^2 / temperature). Any linear gate can be written so."""
-
-    centres: Tensor  # [m, D]
-    temperature: float
-    offsets: Tensor  # [m]
+    offsets: Tensor | None = None  # [m]
 
 
 def find_cover(rows: Tensor, n_charts: int, seed: int) -> Cover:

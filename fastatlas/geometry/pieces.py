@@ -6,7 +6,7 @@ import torch
 from scipy.sparse import csgraph
 from torch import Tensor
 
-from fastatlas.geometry.kmeans import Cover, OffsetCover
+from fastatlas.geometry.kmeans import Cover
 from fastatlas.geometry.neighbours import Neighbours
 
 _LINKS = 8  # of each row: so few that the smallest cluster keeps them to itself
@@ -39,7 +39,7 @@ def _balls(pieces: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     return middles, torch.stack(radii).clamp(min=_LEAST_RADIUS), torch.cdist(middles, middles)
 
 
-def join(covers: Sequence[Cover], pieces: Sequence[Tensor]) -> Cover | OffsetCover:
+def join(covers: Sequence[Cover], pieces: Sequence[Tensor]) -> Cover:
     """A gate that acts on each of the far `pieces` as its own float64 cover does, at its own temperature.
 
     Less a term that they share, a cover's logits are affine in the row. Adding sharpness * (radius^2 -
@@ -55,8 +55,8 @@ def join(covers: Sequence[Cover], pieces: Sequence[Tensor]) -> Cover | OffsetCov
     # More than is needed keeps the centres near their cells, and new rows with the nearest piece.
     sharpness = max(needed, min(float(1 / temperatures.min()), _LARGEST_LOGIT / float(apart.max()) ** 2))
     centres, offsets = [], []
-    for (own, temperature), middle, radius in zip(covers, middles, radii, strict=True):
+    for (own, temperature, _), middle, radius in zip(covers, middles, radii, strict=True):
         stretch = 1 / (sharpness * temperature)
         centres.append(middle + stretch * (own - middle))
         offsets.append(sharpness * radius**2 + (stretch - 1) * (own - middle).square().sum(1) / temperature)
-    return OffsetCover(torch.cat(centres), 1 / sharpness, torch.cat(offsets))
+    return Cover(torch.cat(centres), 1 / sharpness, torch.cat(offsets))

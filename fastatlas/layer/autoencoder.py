@@ -10,20 +10,21 @@ from torch import Tensor, nn
 
 from fastatlas import _checks
 from fastatlas._modes import exporting, transforming
-from fastatlas._precision import autocast_dtype, without_autocast
-from fastatlas.geometry import Cover, OffsetCover
+from fastatlas._precision import autocast_dtype
+from fastatlas.geometry import Cover
 from fastatlas.layer import checkpoint, formats, gates, hub, initialization, rendezvous, revival
 from fastatlas.layer.dictionary import Dictionary, check_sizes
 from fastatlas.layer.gates import BUILT_IN, Route
-from fastatlas.layer.loss import AtlasOutput, NonNegativeOutput, Recording
+from fastatlas.layer.loss import AtlasOutput, NonNegativeOutput
 from fastatlas.layer.statistics import ChartsWithStatistics
 from fastatlas.layer.tracker import OverlapTracker, check_momentum
 from fastatlas.layer.usage import Usage
-from fastatlas.ops._gate import Weighed
+from fastatlas.ops import _frame
+from fastatlas.ops._gate import GateResult, from_logits, run_gate
 from fastatlas.ops._inference import try_in_one_call
 from fastatlas.ops._mix import mix
 from fastatlas.ops.backends import BACKENDS
-from fastatlas_kernels.interface import Frame, Weights
+from fastatlas_kernels.interface import Frame, LayerCall, Weights
 
 
 class AtlasAutoencoder(ChartsWithStatistics):
@@ -74,7 +75,6 @@ class AtlasAutoencoder(ChartsWithStatistics):
         _checks.one_of("backend", backend, BACKENDS)
         check_momentum("overlap_momentum", overlap_momentum)
         self.top_k = None if top_k is None else int(top_k)
-        self._recording: Recording | None = None
         self.backend = backend
         if not isinstance(gate, nn.Module):
             _checks.one_of("gate", gate, tuple(BUILT_IN))
@@ -115,13 +115,10 @@ class AtlasAutoencoder(ChartsWithStatistics):
         parts: list[Any] = [part for part in (self, gate, self.dictionary) if part is not None]
         return all(part._is_still_random() for part in parts) and not self.initialized
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy that is made inside a `record_losses` block does not record."""
-        return {**super().__getstate__(), "_recording": None}  # type: ignore[no-untyped-call]
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "dictionary" not in state["_modules"]:  # which 0.1.0 did not have
             state = {"dictionary": None, **state}
+        state.pop("_recording", None)  # which releases before 0.2.0 had
         super().__setstate__(state)
 
     def _arguments(self) -> dict[str, Any]:
@@ -139,33 +136,26 @@ class AtlasAutoencoder(ChartsWithStatistics):
         shown = [name for name in (*formats.FIELDS[formats.LATEST], "backend") if name in vars(self)]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
 
-    def _weigh(
+    def _run_gate(
         self,
         x: Tensor,
         mask: Tensor | None,
         top_k: int | None,
+        *,
         with_entropy: bool = False,
-        tracker: OverlapTracker | None = None,
-    ) -> Weighed:
-        # So that `x += layer(x)` works, backward reads a copy of x, which the gate's kernels write.
-        keep_x = torch.is_grad_enabled() and (
-            x.requires_grad
-            or self.enc_weight.requires_grad
-            or any(weight.requires_grad for weight in self.gate.parameters())
-        )
-        return gates.weigh(
-            self.gate,
-            x,
-            mask,
-            self.centre,
-            self.scale,
-            self.n_charts,
-            top_k,
-            self.backend,
-            with_entropy,
-            keep_x,
-            tracker,
-        )
+        tracked: bool = False,
+    ) -> GateResult:
+        """The charts' weights for each row. With `tracked`, also the weights to feed a tracker."""
+        n_tracked = gates.n_tracked_charts(self.n_charts, top_k) if tracked else top_k
+        if n_tracked == top_k:
+            n_tracked = None
+        gate, centre, scale = self.gate, self.centre, self.scale
+        terms = gates.fused_terms(gate, mask, centre, scale)
+        if terms is not None:
+            return run_gate(x, terms, top_k, self.backend, with_entropy=with_entropy, n_tracked=n_tracked)
+        rows = _frame.enter(x, centre, scale, mask).to(centre.dtype)
+        logits = gates.module_logits(gate, rows, self.n_charts)
+        return from_logits(logits, mask, top_k, with_entropy=with_entropy, n_tracked=n_tracked)
 
     def _mix(
         self,
@@ -176,27 +166,44 @@ class AtlasAutoencoder(ChartsWithStatistics):
         usage: Usage | None = None,
     ) -> tuple[Tensor, AtlasOutput | None]:
         """The charts' mix, and its details if they are asked for. `tracker` and `usage` count the rows."""
-        dtype = autocast_dtype(x)
-        if dtype in self._blurring_dtypes:  # too coarse for these charts, so only the result is rounded to it
-            with without_autocast(x.device):
-                mixed, details = self._mix(x.to(self.enc_weight.dtype), mask, in_detail, tracker, usage)
-            return mixed.to(dtype), details
         weights = Weights(self.enc_weight, self.enc_bias, self.dec_weight, self.dec_bias)
+        dtype = result_dtype = autocast_dtype(x)
+        # If autocast's dtype is too coarse for these charts, only the result is rounded to it.
+        too_coarse = dtype in self._blurring_dtypes
+        if too_coarse:
+            dtype = weights.enc_weight.dtype
+            x = x.to(dtype)
         frame = Frame(mask, self.shift, self.scale, self.row_origin, self.code_origin, dtype)
-        activation, backend = self.decoder_activation, self.backend
+
         if not in_detail and tracker is None and usage is None:
-            terms = gates.fused_terms(self.gate, mask, self.centre, frame.scale)
-            if terms is not None:
-                result = try_in_one_call(x, terms, self.top_k, weights, activation, frame, backend)
-                if result is not None:
-                    return result, None
-        alpha, charts, entropy, kept_x = self._weigh(x, mask, self.top_k, in_detail, tracker)
-        mixed, error = mix(x, alpha, charts, weights, activation, backend, in_detail, frame, kept_x)
+            mixed = self._try_in_one_call(x, weights, frame)
+            if mixed is not None:
+                return mixed.to(result_dtype) if too_coarse else mixed, None
+
+        routing = self._run_gate(x, mask, self.top_k, with_entropy=in_detail, tracked=tracker is not None)
+        alpha, charts = routing.alpha, routing.charts
+        if tracker is not None:
+            tracker.update(routing.tracked_alpha, mask, charts=routing.tracked_charts)
+        activation, backend = self.decoder_activation, self.backend
+        with self._without_blurring(x):
+            mixed, error = mix(
+                x, alpha, charts, weights, activation, backend, with_error=in_detail, frame=frame
+            )
+        if too_coarse:
+            mixed = mixed.to(result_dtype)
         if usage is not None:
             usage.add(alpha, charts, mask)
-        if error is None or entropy is None:
+        if error is None or routing.entropy is None:
             return mixed, None
-        return mixed, AtlasOutput(mixed, alpha, error, entropy, mask, charts)
+        return mixed, AtlasOutput(mixed, alpha, error, routing.entropy, mask, charts)
+
+    def _try_in_one_call(self, x: Tensor, weights: Weights, frame: Frame) -> Tensor | None:
+        """The charts' mix from a single C++ call, or None where that does not apply."""
+        terms = gates.fused_terms(self.gate, frame.mask, self.centre, frame.scale)
+        if terms is None or self.decoder_activation not in _checks.ACTIVATIONS:
+            return None
+        relu = self.decoder_activation == "relu"
+        return try_in_one_call(LayerCall(x, terms, self.top_k, weights, relu, frame), self.backend)
 
     @torch.no_grad()
     def _overlap_weights(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -213,7 +220,7 @@ class AtlasAutoencoder(ChartsWithStatistics):
         self._check_input("x", x, self.dim, any_dtype=True)
         _checks.row_mask(mask, "x", x)
         x = x.to(self.centre.dtype) if x.dtype == torch.float64 else x
-        alpha, charts, *_ = self._weigh(x, None if mask is None else mask.bool(), top_k)
+        alpha, charts = self._run_gate(x, None if mask is None else mask.bool(), top_k)[:2]
         return Route(alpha, charts, alpha.argmax(-1) if charts is None else charts[..., 0])
 
     @overload
@@ -244,17 +251,14 @@ class AtlasAutoencoder(ChartsWithStatistics):
             x_hat [..., D], or the `AtlasOutput`.
         """
         self._check_input("x", x, self.dim)
-        recording = self._recording
-        if mask is None and recording is not None:
-            mask = recording.mask
         _checks.row_mask(mask, "x", x)
         mask = None if mask is None else mask.bool()
-        in_detail = return_details or recording is not None
         # Neither a transformed function nor an exported program can change the layer's state.
         tracking = self.training and not (transforming() or exporting())
         learning = tracking and torch.is_grad_enabled()
         tracker = self.overlap if tracking else None
-        x_hat, details = self._mix(x, mask, in_detail, tracker, self._chart_usage if learning else None)
+        usage = self._chart_usage if learning else None
+        x_hat, details = self._mix(x, mask, return_details, tracker, usage)
         if features and self.dictionary is not None:
             x_hat, values, indices = self.dictionary(x, x_hat, mask, self.scale, self.backend)
             if learning:
@@ -262,10 +266,7 @@ class AtlasAutoencoder(ChartsWithStatistics):
         if details is None:
             return x_hat
         kind = NonNegativeOutput if self._may_be_identity and self._cannot_learn_negatives() else AtlasOutput
-        output = kind(x_hat, *details[1:])
-        if recording is not None:
-            recording.add(x, output)
-        return output if return_details else x_hat
+        return kind(x_hat, details.alpha, details.chart_error, details.entropy, details.mask, details.charts)
 
     def _cannot_learn_negatives(self) -> bool:
         """Whether this call may be trained on, through ReLU decoders in the identity frame."""
@@ -294,7 +295,7 @@ class AtlasAutoencoder(ChartsWithStatistics):
             self.dictionary.normalize()
 
     def _as_sample(self, sample: Tensor) -> Tensor:
-        self._check_whole("the layer's weight", self.enc_weight)
+        self._check_unsharded("the layer's weight", self.enc_weight)
         if "_sharded" in vars(self):
             raise TypeError(
                 "the layer's weights must be its own, got copies that FSDP has gathered and will discard. "
@@ -307,7 +308,7 @@ class AtlasAutoencoder(ChartsWithStatistics):
         return sample
 
     @torch.no_grad()
-    def initialize(self, sample: Tensor, *, seed: int = 0, cover: Cover | OffsetCover | None = None) -> None:
+    def initialize(self, sample: Tensor, *, seed: int = 0, cover: Cover | None = None) -> None:
         """Set the frame from a sample, and place the gate and the charts on it. This replaces the weights.
 
         A custom gate is left as it is, and each chart goes where that gate sends rows. The tracker is reset.
@@ -316,7 +317,7 @@ class AtlasAutoencoder(ChartsWithStatistics):
         Args:
             sample: [..., D], at least `n_charts` rows of the layer's input.
             seed: for k-means, and for the features.
-            cover: a built-in gate's centres and temperature, in the data's units, in place of k-means.
+            cover: a built-in gate's centres, temperature and offsets, in the data's units. It skips k-means.
 
         Example:
             >>> layer = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1)

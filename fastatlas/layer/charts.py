@@ -1,20 +1,42 @@
-"""A layer's charts, each on its own: their weights, and the way between rows and coordinates."""
+"""A layer's charts: their weights, the frame that they work in, and the maps between rows and coordinates."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
 from fastatlas._grouped import affine_by_chart
-from fastatlas._modes import is_sharded
-from fastatlas._precision import at_least_float32, autocast_dtype
-from fastatlas.layer.frame import Framed
+from fastatlas._modes import constant_when_compiled, is_sharded
+from fastatlas._precision import at_least_float32, autocast_dtype, without_autocast
+from fastatlas.layer import rounding
 from fastatlas.layer.gates import reset_affine
-from fastatlas.layer.untouched import RandomlyInitialized
+from fastatlas.layer.state import FullPrecisionBuffers, refuse_rounded
+from fastatlas.layer.untouched import RandomlyInitialized, has_values
 from fastatlas.ops import _frame
 
 
-class Charts(Framed, RandomlyInitialized):
-    """The encoders and decoders of m charts, without the gate that mixes them."""
+class Charts(FullPrecisionBuffers, RandomlyInitialized):
+    """The encoders and decoders of m charts, without the gate that mixes them.
+
+    They work in a *frame*: a shift and a scale of the data's units. It is the identity until `initialize`.
+    """
+
+    # The charts see (x - shift) / scale, and the gate (x - centre) / scale.
+    shift: Tensor
+    centre: Tensor
+    scale: Tensor
+    # Chart i's weights act on (row - row_origin[i]) and (code - code_origin[i]). The charts stay affine, but
+    # a step on a weight no longer moves the chart's whole output, which keeps Adam well conditioned.
+    row_origin: Tensor
+    code_origin: Tensor
+
+    # What is known of the frame's values, so that a training step need not wait for the device.
+    _may_be_identity = True  # False once this module has set or loaded a frame
+    _found_identity: bool | None = None  # None until a training step has looked
+    _blurring_dtypes: tuple[torch.dtype, ...] = ()  # the 16-bit dtypes that are too coarse for these charts
 
     def __init__(
         self,
@@ -41,7 +63,15 @@ class Charts(Framed, RandomlyInitialized):
         self.enc_bias = parameter(n_charts, chart_dim)
         self.dec_weight = parameter(n_charts, dim, chart_dim)
         self.dec_bias = parameter(n_charts, dim)
-        self._register_frame(self.enc_weight)
+        frame_shapes = {
+            "shift": (self.dim,),
+            "centre": (self.dim,),
+            "scale": (),
+            "row_origin": (self.n_charts, self.dim),
+            "code_origin": (self.n_charts, self.chart_dim),
+        }
+        for name, shape in frame_shapes.items():
+            self.register_full_precision(name, shape, self.enc_weight)
 
     def _reset_charts(self) -> None:
         reset_affine(self.enc_weight, self.enc_bias)
@@ -49,7 +79,89 @@ class Charts(Framed, RandomlyInitialized):
         self._reset_frame()
         self._mark_as_random()
 
-    def _check_whole(self, name: str, tensor: Tensor) -> None:
+    def _reset_frame(self) -> None:
+        for origin in (self.shift, self.centre, self.row_origin, self.code_origin):
+            origin.zero_()
+        self.scale.fill_(1)
+        self._may_be_identity, self._found_identity, self._blurring_dtypes = True, None, ()
+
+    def _note_new_frame(self) -> None:
+        """Call this after writing the frame. It waits for the device."""
+        self._may_be_identity, self._found_identity = not self.initialized, None
+        self._blurring_dtypes = self._find_blurring_dtypes()
+
+    def _find_blurring_dtypes(self) -> tuple[torch.dtype, ...]:
+        if not self.initialized:
+            return ()
+        return rounding.blurring_dtypes(self.row_origin, self.code_origin, -self.shift / self.scale)
+
+    @property
+    def initialized(self) -> bool:
+        """Whether `initialize` has set this layer's frame, here or before it was saved."""
+        frame = list(self.buffers(recurse=False))
+        if not all(map(has_values, frame)) or self._is_identity():
+            return False
+        # Some loaders leave unset memory in layers that a checkpoint lacks. It is seldom a valid frame.
+        return bool(
+            all(buffer.isfinite().all() for buffer in frame)
+            and self.scale >= torch.finfo(self.scale.dtype).tiny ** 0.75
+            and (self.code_origin >= 0).all()
+        )
+
+    @constant_when_compiled
+    def _is_identity(self) -> bool:
+        """This waits for the device."""
+        return float(self.scale) == 1 and not self.shift.any()
+
+    @constant_when_compiled
+    def _trains_in_identity_frame(self) -> bool:
+        """`_is_identity` for a training step, which asks a GPU only the first time.
+
+        That first look cannot be left out: DDP and accelerate write a frame without telling the module.
+        """
+        scale = self.scale
+        if not has_values(scale):
+            return False
+        if scale.is_cpu:
+            return self._is_identity()
+        if self._found_identity is None and not (scale.is_cuda and torch.cuda.is_current_stream_capturing()):
+            self._found_identity = self._is_identity()
+        return bool(self._found_identity)
+
+    def _check_precision(self, weight_dtype: torch.dtype) -> None:
+        """Refuse a frame or weights that were rounded without `_apply`, as in FSDP's mixed precision."""
+        if weight_dtype in self._blurring_dtypes:
+            rounding.refuse_blurring(weight_dtype)
+        if self.scale.dtype.itemsize < 4:
+            if not self._is_identity():
+                refuse_rounded("the layer's frame", self.scale.dtype)
+            self._apply(lambda tensor: tensor)  # which widens the buffers again
+
+    def _without_blurring(self, x: Tensor) -> contextlib.AbstractContextManager[object]:
+        """Turns autocast off, if its dtype is too coarse for these charts."""
+        if autocast_dtype(x) in self._blurring_dtypes:
+            return without_autocast(x.device)
+        return contextlib.nullcontext()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast that would blur the charts leaves the weights' dtype as it is."""
+        was_meta = self.scale.is_meta
+        target = fn(self.scale.new_empty(0))
+        if target.dtype in rounding.NARROW_DTYPES and self.scale.element_size() >= 4:
+            self._blurring_dtypes = self._find_blurring_dtypes()
+        if target.dtype in self._blurring_dtypes:
+            return super()._apply(lambda tensor: tensor.to(target.device), recurse)
+        super()._apply(fn, recurse)
+        if was_meta and not self.scale.is_meta:  # `to_empty`
+            self._reset_frame()
+        return self
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if f"{prefix}scale" in state_dict and self.scale.element_size() >= 4:
+            self._note_new_frame()
+
+    def _check_unsharded(self, name: str, tensor: Tensor) -> None:
         if is_sharded(tensor):
             raise TypeError(
                 f"{name} must be a plain tensor, got a DTensor. FSDP gathers the weights for `forward` and "
@@ -59,8 +171,8 @@ class Charts(Framed, RandomlyInitialized):
     def _check_input(self, name: str, tensor: Tensor, width: int, *, any_dtype: bool = False) -> None:
         weight = self.enc_weight
         _checks.floats(name, tensor)
-        self._check_whole(name, tensor)
-        self._check_whole("the layer's weight", weight)
+        self._check_unsharded(name, tensor)
+        self._check_unsharded("the layer's weight", weight)
         if tensor.shape[-1] != width:
             _checks.shape(name, tensor, (*tensor.shape[:-1], width), f"[..., {width}]")
         _checks.same_device(name, tensor, "the layer", weight)
@@ -109,7 +221,7 @@ class Charts(Framed, RandomlyInitialized):
         own = self.encode(x, _chart_indices(chart, "coordinates", coordinates, self.n_charts))
         _check_broadcast("coordinates.shape[:-1]", coordinates.shape[:-1], "x", x)
         charts = torch.as_tensor(chart, device=x.device)
-        # Two calls on one shape and layout round alike.
+        # Decode both with the same shape and layout, so that they round alike.
         there, here = (
             at_least_float32(self._decoded(codes.contiguous(), charts))
             for codes in torch.broadcast_tensors(coordinates.to(own.dtype), own)

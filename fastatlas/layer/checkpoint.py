@@ -61,7 +61,7 @@ def _skeleton(cls: type[Layer], arguments: Mapping[str, Any], gate: nn.Module | 
     return cls(**{**arguments, "gate": arguments["gate"] if gate is None else gate}, device="meta")
 
 
-def _check_whole(state: Mapping[str, Tensor]) -> None:
+def _check_unsharded(state: Mapping[str, Tensor]) -> None:
     for name, tensor in state.items():
         if is_sharded(tensor) or tensor.is_meta:
             raise ValueError(
@@ -85,7 +85,7 @@ def check_replaceable(folder: Path) -> None:
 
 def _write(folder: Path, arguments: Mapping[str, Any], state: Mapping[str, Tensor]) -> None:
     """Write both files aside, then rename them into place. The folder's other files stay."""
-    _check_whole(state)
+    _check_unsharded(state)
     check_replaceable(folder)
     # The copies also separate tied tensors, which safetensors refuses.
     tensors = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in state.items()}

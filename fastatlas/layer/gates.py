@@ -1,17 +1,16 @@
 """Gates, and the weights that they give the charts. All of it runs in at least float32."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from fastatlas import _checks, reference
+from fastatlas import _checks
 from fastatlas._precision import at_least_float32, exact_linear, without_autocast
 from fastatlas.layer.state import FullPrecisionBuffers
-from fastatlas.layer.tracker import OverlapTracker
 from fastatlas.layer.untouched import RandomlyInitialized
-from fastatlas.ops import _frame, _gate
+from fastatlas.ops import _gate, dispatch
 from fastatlas_kernels.interface import Gate
 
 # W must show every place where charts meet, and a row there lies in several at once. With 3 charts a row, a
@@ -23,7 +22,7 @@ class Route(NamedTuple):
     """Where the gate sends rows. A masked row has zero `alpha`, and chart 0 for its `main`."""
 
     alpha: Tensor  # [..., m], or [..., k] for a routed layer
-    charts: Tensor | None  # [..., k]: the charts that a routed layer's `alpha` weighs, the heaviest first
+    charts: Tensor | None  # [..., k]: the charts of a routed layer's `alpha`, the largest weight first
     main: Tensor  # [...]: the chart with the largest weight
 
 
@@ -45,14 +44,14 @@ class _AffineGate(FullPrecisionBuffers, RandomlyInitialized):
         """The weight [m, D] and the bias [m]."""
         return _gate.as_affine(Gate(*self._terms()))
 
-    def forward(self, rows: Tensor, top_k: int | None = None) -> Tensor | tuple[Tensor, Tensor]:
-        """All logits [..., m]; or the `top_k` largest and their charts, both [..., k]."""
-        logits = exact_linear(at_least_float32(rows), *self.affine())
-        return logits if top_k is None else reference._largest(logits, top_k)
+    def forward(self, rows: Tensor) -> Tensor:
+        """The logits [..., m] of `rows` [..., D], which are already in the frame."""
+        weight, bias = self.affine()
+        return exact_linear(at_least_float32(rows), weight, bias)
 
 
 class DistanceGate(_AffineGate):
-    """logit_i = -|x - c_i|^2 / T, less the term |x|^2 / T that all charts share and the softmax ignores.
+    """logit_i = -|x - c_i|^2 / T, without the term |x|^2 / T that all charts share and the softmax ignores.
 
     A gate that was placed with `offsets` [m] adds them to its logits. Only then are they part of its state.
     """
@@ -123,7 +122,7 @@ class LinearGate(_AffineGate):
         self.bias.copy_(bias)
 
     def parameters_for_revived_charts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
-        """As for the equal distance gate whose centres have an rms radius of 1, like the rows."""
+        """Those of the equivalent distance gate whose centres have an rms radius of 1, like the rows."""
         weight, bias = self.affine()
         norms = weight.square().sum(1)
         temperature = 2 * norms.mean().clamp(min=1).rsqrt()
@@ -168,70 +167,20 @@ def _custom_logits(gate: nn.Module, rows: Tensor, n_charts: int) -> Tensor:
 
 def fused_terms(gate: nn.Module, mask: Tensor | None, centre: Tensor, scale: Tensor) -> Gate | None:
     """The gate as the kernels take it, or None if the module has to be called."""
-    if isinstance(gate, _AffineGate) and not _is_altered(gate):
-        return Gate(*gate._terms(), mask, centre, scale)
-    return None
+    if not isinstance(gate, _AffineGate) or dispatch.must_call_gate(gate, (DistanceGate, LinearGate)):
+        return None
+    weight, bias, temperature = gate._terms()
+    return Gate(weight, bias, temperature, mask, centre, scale)
 
 
-def _is_altered(gate: nn.Module) -> bool:
-    """Whether a built-in gate may do more than its parameters say, as a subclass or a hook can make it."""
-    return bool(
-        type(gate) not in (DistanceGate, LinearGate)
-        or gate._forward_pre_hooks
-        or gate._forward_hooks
-        or gate._backward_pre_hooks
-        or gate._backward_hooks
-        or "forward" in gate.__dict__
-    )
-
-
-def weigh(
-    gate: nn.Module,
-    x: Tensor,
-    mask: Tensor | None,
-    centre: Tensor,
-    scale: Tensor,
-    n_charts: int,
-    top_k: int | None,
-    backend: str,
-    with_entropy: bool = False,
-    keep_x: bool = False,
-    tracker: OverlapTracker | None = None,
-) -> _gate.Weighed:
-    """The weights that `gate` gives the charts for the rows (x - centre) / scale.
-
-    The rows are added to `tracker`, with the weights of `n_tracked_charts` charts each.
-    """
-    n_tracked = top_k if tracker is None else n_tracked_charts(n_charts, top_k)
-    terms = fused_terms(gate, mask, centre, scale)
-    if terms is not None:
-        weighed = tracked = _gate.weigh(x, terms, top_k, backend, with_entropy, keep_x)
-        if n_tracked != top_k:
-            with torch.no_grad():
-                tracked = _gate.weigh(x, terms, n_tracked, backend)
-    else:
-        # A module is called only once: it may draw random numbers, or keep statistics.
-        rows = _frame.enter(x, centre, scale, mask).to(centre.dtype)
-        logits, charts = _call_module(gate, rows, n_charts, n_tracked, backend)
-        if n_tracked == top_k:
-            weighed = tracked = _gate.weigh_logits(logits, charts, mask, top_k, with_entropy)
-        else:
-            tracked = _gate.weigh_logits(logits.detach(), charts, mask, n_tracked, False)
-            if charts is not None:
-                logits, charts = logits[..., :top_k], charts[..., :top_k]
-            weighed = _gate.weigh_logits(logits, charts, mask, top_k, with_entropy)
-    if tracker is not None:
-        tracker.update(tracked.alpha, mask, charts=tracked.charts)
-    return weighed
-
-
-def _call_module(
-    gate: nn.Module, rows: Tensor, n_charts: int, top_k: int | None, backend: str
-) -> tuple[Tensor, Tensor | None]:
-    """All logits [..., m] and None; or the `top_k` largest and their charts, both [..., k]."""
+def module_logits(gate: nn.Module, rows: Tensor, n_charts: int) -> Tensor:
+    """The logits [..., m] from calling `gate` on `rows` [..., D], which are already in the frame."""
     with without_autocast(rows.device):
-        if not isinstance(gate, _AffineGate):
-            return _custom_logits(gate, rows, n_charts), None
-        if top_k is None or backend == "reference":
-            return gate(rows), None
-        return gate(rows, top_k)  # type: ignore[no-any-return]
+        if isinstance(gate, _AffineGate):
+            return cast(Tensor, gate(rows))
+        return _custom_logits(gate, rows, n_charts)
+
+
+def dense_weights(gate: nn.Module, rows: Tensor, n_charts: int) -> Tensor:
+    """alpha [..., m] for `rows` that are already in the frame, in plain PyTorch and so on any device."""
+    return _gate.from_logits(module_logits(gate, rows, n_charts), mask=None, top_k=None).alpha

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastatlas import _checks
 from fastatlas._modes import evaluating
 from fastatlas._precision import without_autocast, without_tf32
-from fastatlas.geometry import Cover, LocalCharts, OffsetCover, find_cover, gated_charts, nearest
+from fastatlas.geometry import Cover, LocalCharts, find_cover, gated_charts, nearest
 from fastatlas.layer import gates
 from fastatlas.layer.huge_rows import find_extent, rms_radius
 
@@ -46,7 +46,7 @@ def place(
     chart_dim: int,
     relu: bool,
     seed: int,
-    cover: Cover | OffsetCover | None,
+    cover: Cover | None,
 ) -> dict[str, Tensor]:
     """Place a built-in `gate` on `sample` [N, D], and return the frame and the charts, by their names.
 
@@ -54,6 +54,8 @@ def place(
     """
     if cover is not None:
         _checks.shape("cover.centres", cover.centres, (n_charts, sample.shape[1]), "[m, D]")
+        if cover.offsets is not None:
+            _checks.shape("cover.offsets", cover.offsets, (n_charts,), "[m]")
     with without_autocast(sample.device), without_tf32(), evaluating(gate):
         ordinary, clusters = _split(sample) if cover is None else (sample, [])
         centre, scale = ordinary.mean(0), rms_radius(ordinary)
@@ -65,16 +67,14 @@ def place(
             clusters = []  # a custom gate would send them to the charts of ordinary rows
         elif cover is not None:
             centres = ((cover.centres.to(ordinary.device) - centre) / scale).to(ordinary)
-            gate.place(centres, cover.temperature / float(scale) ** 2, *cover[2:])
+            gate.place(centres, cover.temperature / float(scale) ** 2, cover.offsets)
         else:
             clusters = [(rows - centre) / scale for rows in clusters[: int(_MOST_FAR_SHARE * n_charts)]]
             gate.place(*_cover(ordinary, clusters, n_charts, chart_dim, seed))
 
-        no_centre, no_scale = torch.zeros_like(centre), torch.ones_like(scale)
-
         def alpha_of(block: Tensor) -> Tensor:
             # The layer's own backend may need a device that it has yet to move to.
-            return gates.weigh(gate, block, None, no_centre, no_scale, n_charts, None, "reference").alpha
+            return gates.dense_weights(gate, block, n_charts)
 
         rows = torch.cat([ordinary, *clusters]) if clusters else ordinary
         charts = gated_charts(rows, alpha_of, n_charts, chart_dim)
@@ -115,7 +115,7 @@ def _cover(
 ) -> tuple[Tensor, float]:
     """The gate's centres [m, D] and its temperature, by k-means on each group of rows."""
     counts = _charts_for_clusters(len(ordinary), clusters, n_charts, chart_dim)
-    centres, temperature = find_cover(ordinary.float(), n_charts - sum(counts), seed)
+    centres, temperature, _ = find_cover(ordinary.float(), n_charts - sum(counts), seed)
     temperature *= _softening(ordinary.float(), centres, chart_dim)
 
     all_centres = [centres]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fastatlas import _checks
-from fastatlas._modes import recomputing, traced
+from fastatlas._modes import traced
 
 
 class AtlasOutput(NamedTuple):
@@ -18,7 +18,7 @@ class AtlasOutput(NamedTuple):
     chart_error: Tensor  # [...], in the data's units squared
     entropy: Tensor  # [...], in nats
     mask: Tensor | None  # [...], bool
-    charts: Tensor | None = None  # [..., k]: the charts that a routed layer's `alpha` weighs
+    charts: Tensor | None = None  # [..., k]: the charts of a routed layer's `alpha`
 
 
 # A name under which `torch.export.save` can write it.
@@ -114,19 +114,3 @@ def _refuse_to_train_if_negative(x: Tensor, terms: tuple[Tensor, ...]) -> None:
     for term in terms:
         if term.requires_grad:
             term.register_hook(refuse)
-
-
-class Recording(NamedTuple):
-    """What `record_losses` asks of a layer: the loss of each call, appended to `losses`."""
-
-    losses: list[AtlasLoss]
-    entropy_weight: float
-    chart_weight: float
-    mask: Tensor | None
-
-    def add(self, x: Tensor, output: AtlasOutput) -> None:
-        # The loss keeps x and x_hat for its backward pass, and the model may go on to change them in place.
-        x, output = x.clone(), type(output)(output.x_hat.clone(), *output[1:])
-        loss = atlas_loss(x, output, entropy_weight=self.entropy_weight, chart_weight=self.chart_weight)
-        if not recomputing():
-            self.losses.append(loss)

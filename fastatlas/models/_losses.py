@@ -109,10 +109,11 @@ def record_losses(
         x, wants_details = options.pop("x"), options.pop("return_details", False)
         _checks.floats("x", x)
         counted = _counted_rows(visit, x, options.pop("mask", None))
+        # The loss's backward pass reads x and x_hat, and the model may go on to change them in place.
+        x = x.clone()
         output = forward(x, counted, return_details=True, **options)
-        # The loss keeps x and x_hat for its backward pass, and the model may go on to change them in place.
         kept = output._replace(x_hat=output.x_hat.clone())
-        loss = atlas_loss(x.clone(), kept, entropy_weight=entropy_weight, chart_weight=chart_weight)
+        loss = atlas_loss(x, kept, entropy_weight=entropy_weight, chart_weight=chart_weight)
         if not recomputing():
             next(calls for layer, calls in losses if layer is visit.module).append(loss)
         return output if wants_details else output.x_hat

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastatlas import _checks
 from fastatlas._precision import without_autocast
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.ops import backends as _backends
+from fastatlas.ops import backends, dispatch
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class ParityReport:
         return "\n".join([*lines, *self.skipped.values()])
 
 
-def _twin(layer: AtlasAutoencoder, backend: str) -> AtlasAutoencoder:
+def _copy_on(layer: AtlasAutoencoder, backend: str) -> AtlasAutoencoder:
     """A copy in eval mode that shares nothing with `layer`, and has no tracker."""
-    twin = copy.deepcopy(layer, {id(layer.overlap): None})
-    twin.backend = backend
-    return twin.eval().requires_grad_()
+    copied = copy.deepcopy(layer, {id(layer.overlap): None})
+    copied.backend = backend
+    return copied.eval().requires_grad_()
 
 
 def _results(
@@ -73,7 +73,20 @@ def check_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None)
     """Run copies of `layer` on x [..., D] with every backend that can, and compare them with float64.
 
     The backends run in the layer's dtype, and under autocast if that is on. The "reference" column is plain
-    PyTorch at that precision, which is the yardstick for the others. The layer itself is not touched.
+    PyTorch at that precision, to compare the others with. The layer itself is not touched.
+
+    Args:
+        layer: the layer to check.
+        x: the rows, [..., D].
+        mask: [...], true for the rows that count.
+
+    Returns:
+        A `ParityReport`, which prints as a table.
+
+    Example:
+        >>> layer, x = fastatlas.AtlasAutoencoder(16, 4, 2), torch.randn(100, 16)
+        >>> fastatlas.check_parity(layer, x).errors["reference"]["x_hat"] < 1e-5
+        True
     """
     if not isinstance(layer, AtlasAutoencoder):
         raise TypeError(f"layer must be an AtlasAutoencoder, got {type(layer).__name__}")
@@ -81,7 +94,7 @@ def check_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None)
     _checks.row_mask(mask, "x", x)
     x = x.detach().clone().reshape(-1, layer.dim)
     mask = torch.ones_like(x[:, 0], dtype=torch.bool) if mask is None else mask.flatten() != 0
-    # Values that every dtype holds exactly. Dividing by the scale gives both outputs a like share.
+    # Values that every dtype holds exactly. Dividing by the scale gives both outputs a similar share.
     generator = torch.Generator().manual_seed(0)
     grad_x_hat, grad_error = (
         torch.randn(shape, generator=generator, device="cpu").bfloat16().to(x.device)
@@ -89,26 +102,23 @@ def check_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None)
     )
     upstream = grad_x_hat, grad_error.float() / layer.scale.float()
     feature_width = max(layer.n_features or 0, (layer.feature_k or 0) * layer.dim)
-    chunk = max(
-        1,
-        _backends.REFERENCE_CHUNK
-        // max((layer.top_k or layer.n_charts) * layer.dim, layer.n_charts, feature_width),
-    )
-    exact = _results(_twin(layer, "reference").double(), x.double(), mask, upstream, chunk)
+    floats_per_row = max((layer.top_k or layer.n_charts) * layer.dim, layer.n_charts, feature_width)
+    chunk = max(1, backends.REFERENCE_CHUNK // floats_per_row)
+    exact = _results(_copy_on(layer, "reference").double(), x.double(), mask, upstream, chunk)
 
     errors, skipped = {}, {}
     for backend in ("triton", "cpu", "reference"):
         try:
-            _backends.choose(
+            dispatch.choose(
                 backend, x, layer.n_charts, layer.chart_dim, layer.dim, routed=layer.top_k is not None
             )
             if layer.dictionary is not None:
-                _backends.choose_for_features(backend, x, layer.dictionary.enc_weight)
+                dispatch.choose_for_features(backend, x, layer.dictionary.enc_weight)
         except RuntimeError as obstacle:
-            skipped[backend] = str(obstacle).removesuffix(_backends.ADVICE)
+            skipped[backend] = str(obstacle).removesuffix(dispatch.ADVICE)
             continue
         rows_at_once = chunk if backend == "reference" else max(1, len(x))
-        found = _results(_twin(layer, backend), x, mask, upstream, rows_at_once)
+        found = _results(_copy_on(layer, backend), x, mask, upstream, rows_at_once)
         errors[backend] = {name: _relative_error(found[name], exact[name]) for name in exact}
     return ParityReport(errors, skipped)
 

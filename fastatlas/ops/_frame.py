@@ -9,13 +9,14 @@ from torch import Tensor
 
 from fastatlas import _checks
 from fastatlas._precision import at_least_float32, autocast_dtype, without_autocast
-from fastatlas_kernels.interface import Frame, Weights
+from fastatlas_kernels.interface import Frame
 
 
 def for_kernels(frame: Frame, x: Tensor, n_charts: int, chart_dim: int) -> Frame:
+    """The frame with its shapes checked, its floats in float32 and its mask flat."""
     mask, shift, scale, row_origin, code_origin, dtype = frame
     dim = x.shape[-1]
-    _checks.constants(
+    _checks.buffers(
         x,
         shift=(shift, (dim,)),
         scale=(scale, ()),
@@ -29,15 +30,18 @@ def for_kernels(frame: Frame, x: Tensor, n_charts: int, chart_dim: int) -> Frame
 def enter(x: Tensor, origin: Tensor, scale: Tensor, mask: Tensor | None = None) -> Tensor:
     """(x - origin) / scale in at least float32, and zeros for the masked rows."""
     rows = at_least_float32(x) - origin
-    return (rows if mask is None else torch.where(mask[..., None], rows, 0)) * scale.reciprocal()
+    if mask is not None:
+        rows = torch.where(mask[..., None], rows, 0)
+    return rows * scale.reciprocal()
 
 
 def in_data_units(rows: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    """rows * scale + shift, in the dtype of the rows."""
     return torch.addcmul(shift, at_least_float32(rows), scale.clone()).to(rows.dtype)
 
 
 def leave(mixture: Tensor, x: Tensor, frame: Frame | None) -> Tensor:
-    """x_hat, with the masked rows of x passed through."""
+    """x_hat: the mixture in the data's units, with the masked rows of x passed through."""
     if frame is None:
         return mixture
     x_hat = in_data_units(mixture, frame.shift, frame.scale)
@@ -50,10 +54,3 @@ def fold(weight: Tensor, bias: Tensor, origin: Tensor) -> tuple[Tensor, Tensor]:
     with without_autocast(weight.device):
         offset = torch.bmm(origin.to(weight.dtype, copy=True).unsqueeze(1), weight.mT).squeeze(1)
     return weight, (at_least_float32(bias) - offset).to(weight.dtype)
-
-
-def fold_all(weights: Weights, frame: Frame) -> Weights:
-    return Weights(
-        *fold(weights.enc_weight, weights.enc_bias, frame.row_origin),
-        *fold(weights.dec_weight, weights.dec_bias, frame.code_origin),
-    )

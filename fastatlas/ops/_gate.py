@@ -1,4 +1,4 @@
-"""The gate: logits, top-k and softmax. From the operator and its backward down to the public function."""
+"""The gate (logits, top-k and softmax): its backward pass, its operators, and its public function."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -7,100 +7,62 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks, reference
-from fastatlas._precision import at_least_float32, exact_linear, without_autocast
-from fastatlas.ops import _frame, backends
-from fastatlas.ops._library import Operator, as_rows, carried_over
-from fastatlas_kernels.interface import Gate, gate_gradients, gate_outputs
-
-
-class _GateCall(NamedTuple):
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    top_k: int | None
-    with_entropy: bool
-    keep_x: bool
-    backend: str
-    temperature: Tensor | None = None
-    mask: Tensor | None = None
-    centre: Tensor | None = None
-    scale: Tensor | None = None
-
-
-class _BackwardCall(NamedTuple):
-    grad_alpha: Tensor
-    grad_entropy: Tensor | None
-    x: Tensor
-    weight: Tensor
-    alpha: Tensor
-    charts: Tensor | None
-    need_grad_x: bool
-    backend: str
-    temperature: Tensor | None = None
-    mask: Tensor | None = None
-    centre: Tensor | None = None
-    scale: Tensor | None = None
-
-
-def _forward(call: _GateCall) -> tuple[Tensor, ...]:
-    terms = Gate(call.weight, call.bias, call.temperature, call.mask, call.centre, call.scale)
-    return tuple(
-        backends.load(call.backend).gate_forward(call.x, terms, call.top_k, call.with_entropy, call.keep_x)
-    )
-
-
-def _backward(call: _BackwardCall) -> tuple[Tensor, Tensor, Tensor]:
-    terms = Gate(call.weight, None, call.temperature, call.mask, call.centre, call.scale)
-    with without_autocast(call.x.device):
-        return backends.load(call.backend).gate_backward(
-            call.grad_alpha, call.grad_entropy, call.x, terms, call.alpha, call.charts, call.need_grad_x
-        )
+from fastatlas._precision import at_least_float32, exact_linear
+from fastatlas.ops import _frame, dispatch
+from fastatlas.ops._library import Operator, as_rows
+from fastatlas_kernels.interface import (
+    Gate,
+    GateBackwardCall,
+    GateCall,
+    GateGradients,
+    gate_gradients,
+    gate_outputs,
+)
 
 
 def _gradients(
-    call: _GateCall, kept: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], needed: Collection[str]
+    call: GateCall, saved: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], needed: Collection[str]
 ) -> dict[str, Tensor]:
-    alpha, charts = kept
-    backward = carried_over(
-        _BackwardCall,
-        call,
-        grad_alpha=torch.zeros_like(alpha) if grads[0] is None else grads[0],
-        grad_entropy=grads[2] if call.with_entropy else None,
+    alpha, charts = saved
+    grad_alpha, _, grad_entropy = grads[:3]
+    backward = GateBackwardCall(
+        forward=call,
         alpha=alpha,
         charts=None if call.top_k is None else charts,
+        grad_alpha=torch.zeros_like(alpha) if grad_alpha is None else grad_alpha,
+        grad_entropy=grad_entropy if call.with_entropy else None,
         need_grad_x="x" in needed,
     )
-    return dict(zip(("x", "weight", "bias"), _BACKWARD.dispatch(backward), strict=True))
+    return dict(zip(GateGradients._fields, _GATE_BACKWARD.dispatch(backward), strict=True))
 
 
-_BACKWARD = Operator(
-    "gate_backward",
-    _BackwardCall,
-    "(Tensor, Tensor, Tensor)",
-    _backward,
-    lambda call: gate_gradients(call.x, call.weight, call.need_grad_x),
-)
 _GATE = Operator(
     "gate",
-    _GateCall,
-    "(Tensor alpha, Tensor charts, Tensor entropy, Tensor rows)",
-    _forward,
-    lambda call: tuple(
-        gate_outputs(call.x, call.weight.shape[0], call.top_k, call.with_entropy, call.keep_x)
-    ),
+    GateCall,
+    returns="(Tensor alpha, Tensor charts, Tensor entropy, Tensor tracked_alpha, Tensor tracked_charts)",
+    run="gate_forward",
+    fake=gate_outputs,
     gradients=_gradients,
-    kept=slice(2),
-    stand_in=lambda call, outputs: call._replace(x=outputs[3]) if call.keep_x else call,
-    inert=lambda call: (1, 3) if call.with_entropy else (1, 2, 3),
-    constants=("temperature", "centre", "scale"),
+    saved_outputs=slice(2),  # alpha and charts
+    non_differentiable=lambda call: (1, 3, 4) if call.with_entropy else (1, 2, 3, 4),
+    buffers=("temperature", "centre", "scale"),
+)
+_GATE_BACKWARD = Operator(
+    "gate_backward",
+    GateBackwardCall,
+    returns="(Tensor, Tensor, Tensor)",
+    run="gate_backward",
+    fake=gate_gradients,
 )
 
 
-class Weighed(NamedTuple):
-    alpha: Tensor
-    charts: Tensor | None
-    entropy: Tensor | None
-    kept_x: Tensor | None = None  # a copy of x [N, D], if the kernels were asked for one
+class GateResult(NamedTuple):
+    alpha: Tensor  # [..., m], or [..., k] with top_k
+    charts: Tensor | None  # [..., k] with top_k
+    entropy: Tensor | None  # [...], if it was asked for
+    # What to feed a tracker: the first two again or, with `n_tracked`, those of that many charts.
+    tracked_alpha: Tensor
+    tracked_charts: Tensor | None
 
 
 def as_affine(terms: Gate) -> tuple[Tensor, Tensor]:
@@ -113,63 +75,95 @@ def as_affine(terms: Gate) -> tuple[Tensor, Tensor]:
     return scaled, bias - (scaled * weight).sum(-1) / 2
 
 
-def weigh_logits(
-    logits: Tensor, charts: Tensor | None, mask: Tensor | None, top_k: int | None, with_entropy: bool
-) -> Weighed:
-    """What follows the logits, in plain PyTorch. They are [..., m], or already those of `charts` [..., k]."""
-    if top_k is not None and charts is None:
-        logits, charts = reference._largest(logits, top_k)
+def from_logits(
+    logits: Tensor,
+    mask: Tensor | None,
+    top_k: int | None,
+    *,
+    with_entropy: bool = False,
+    n_tracked: int | None = None,
+) -> GateResult:
+    """What the gate does after its logits [..., m], in plain PyTorch."""
+    charts = None
+    if top_k is not None:
+        logits, charts = reference._largest(logits, n_tracked or top_k)
+    tracked = None
+    if charts is not None and n_tracked is not None:
+        tracked = _masked_softmax(reference._trimmed(logits.detach()), charts, mask)
+        logits, charts = logits[..., :top_k], charts[..., :top_k].contiguous()
     logits = reference._trimmed(logits)
+    alpha, charts = _masked_softmax(logits, charts, mask)
+    entropy = -(alpha * logits.log_softmax(-1)).sum(-1) if with_entropy else None
+    tracked_alpha, tracked_charts = (alpha, charts) if tracked is None else tracked
+    return GateResult(alpha, charts, entropy, tracked_alpha, tracked_charts)
+
+
+def _masked_softmax(
+    logits: Tensor, charts: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """alpha and the charts. As in the kernels, a masked row gets zero weights on charts 0 to k - 1."""
     alpha = logits.softmax(-1)
-    if mask is not None:
-        alpha = torch.where(mask[..., None], alpha, 0)
-        if charts is not None:
-            charts = torch.where(
-                mask[..., None], charts, torch.arange(charts.shape[-1], device=charts.device)
-            )
-    return Weighed(alpha, charts, -(alpha * logits.log_softmax(-1)).sum(-1) if with_entropy else None)
+    if mask is None:
+        return alpha, charts
+    if charts is not None:
+        charts = torch.where(mask[..., None], charts, torch.arange(charts.shape[-1], device=charts.device))
+    return torch.where(mask[..., None], alpha, 0), charts
 
 
-def weigh(
-    x: Tensor, terms: Gate, top_k: int | None, backend: str, with_entropy: bool = False, keep_x: bool = False
-) -> Weighed:
-    """Every form of the op."""
+def run_gate(
+    x: Tensor,
+    terms: Gate,
+    top_k: int | None,
+    backend: str,
+    *,
+    with_entropy: bool = False,
+    n_tracked: int | None = None,
+) -> GateResult:
+    """Every form of the op. `n_tracked` is None, or above `top_k` and at most m."""
     weight, bias, temperature, mask, centre, scale = terms
     _checks.gate(x, weight, bias, top_k)
     n_charts, dim = weight.shape
-    chosen = backends.choose(backend, backends.more_demanding(x, weight), n_charts, 1, dim, routed=True)
+    _checks.top_k(n_tracked, n_charts, "n_tracked")
+    chosen = dispatch.choose(backend, dispatch.more_demanding(x, weight), n_charts, dim=dim, routed=True)
     if chosen == "reference":
         rows = x if centre is None or scale is None else _frame.enter(x, centre, scale, mask)
         weight, bias = as_affine(terms)
         dtype = torch.promote_types(rows.dtype, weight.dtype)
         logits = exact_linear(rows.to(dtype), weight.to(dtype), bias.to(dtype))
-        return weigh_logits(logits, None, mask, top_k, with_entropy)
+        return from_logits(logits, mask, top_k, with_entropy=with_entropy, n_tracked=n_tracked)
 
-    _checks.constants(x, temperature=(temperature, ()), centre=(centre, (dim,)), scale=(scale, ()))
+    _checks.buffers(x, temperature=(temperature, ()), centre=(centre, (dim,)), scale=(scale, ()))
     if bias is not None and bias.dtype != weight.dtype:
         weight, bias = weight.float(), bias.float()
-    call = _GateCall(
-        as_rows(x),
-        weight,
-        bias,
-        None if top_k is None else int(top_k),
-        with_entropy,
-        keep_x,
-        chosen,
-        None if temperature is None else temperature.float(),
-        None if mask is None else mask.reshape(-1),
-        None if centre is None else centre.float(),
-        None if scale is None else scale.float(),
+    call = GateCall(
+        backend=chosen,
+        x=as_rows(x),
+        weight=weight,
+        bias=bias,
+        temperature=None if temperature is None else temperature.float(),
+        mask=None if mask is None else mask.reshape(-1),
+        centre=None if centre is None else centre.float(),
+        scale=None if scale is None else scale.float(),
+        top_k=None if top_k is None else int(top_k),
+        n_tracked=n_tracked,
+        with_entropy=with_entropy,
     )
-    alpha, charts, entropy, rows = _GATE(call)
-    if x.ndim != 2:
-        leading = x.shape[:-1]
-        alpha = alpha.view(*leading, alpha.shape[1])
-        charts = charts.view_as(alpha) if top_k else charts
-        entropy = entropy.view(leading) if with_entropy else entropy
-    return Weighed(
-        alpha, charts if top_k else None, entropy if with_entropy else None, rows if keep_x else None
-    )
+    alpha, charts, entropy, tracked_alpha, tracked_charts = _GATE(call)
+
+    alpha = _shaped_like(x, alpha)
+    charts = None if top_k is None else _shaped_like(x, charts)
+    if not with_entropy:
+        entropy = None
+    elif x.ndim != 2:
+        entropy = entropy.view(x.shape[:-1])
+    if n_tracked is None:
+        return GateResult(alpha, charts, entropy, alpha, charts)
+    return GateResult(alpha, charts, entropy, _shaped_like(x, tracked_alpha), _shaped_like(x, tracked_charts))
+
+
+def _shaped_like(x: Tensor, rows: Tensor) -> Tensor:
+    """`rows` [N, width] with the leading dimensions of x."""
+    return rows if x.ndim == 2 else rows.view(*x.shape[:-1], rows.shape[1])
 
 
 def gate(
@@ -178,14 +172,19 @@ def gate(
     """alpha = softmax(x @ weight.T + bias), as accurate as float32 under any autocast or TF32 setting.
 
     Args:
-        x: [..., D].
+        x: the rows, [..., D].
         weight: [m, D], in any float dtype.
         bias: [m], or None.
-        top_k: take the softmax over each row's k largest logits alone, never holding [..., m].
-        backend: as in `atlas_mix`.
+        top_k: take the softmax over only each row's k largest logits. The kernels then never hold [..., m].
+        backend: "triton", "cpu" or "reference" runs or raises. "auto" takes the fastest that applies.
 
     Returns:
         alpha [..., m] in at least float32, and None. With `top_k`, alpha [..., k] and its int64 charts
-        [..., k], the largest logit first and the lower index first in a tie.
+        [..., k]. The largest logit comes first, and the lower index wins a tie.
+
+    Example:
+        >>> ops.gate(torch.tensor([[1.0, 0.0, 1.0]]), torch.eye(3), None, top_k=2)
+        (tensor([[0.5000, 0.5000]]), tensor([[0, 2]]))
     """
-    return weigh(x, Gate(weight, bias), top_k, backend)[:2]
+    result = run_gate(x, Gate(weight, bias), top_k, backend)
+    return result.alpha, result.charts

@@ -1,57 +1,78 @@
-"""Encode, decode and recombine: the dense op and the routed one, with and without the chart error."""
+"""The mix (encode, decode and recombine): its backward pass, its operators, and its public functions."""
+
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
-from fastatlas import _checks, reference
-from fastatlas._precision import autocast_dtype
-from fastatlas.ops import _frame, backends
-from fastatlas.ops._library import as_rows
-from fastatlas.ops._mix_operator import MIX, MixCall
-from fastatlas_kernels.interface import Frame, Weights
+from fastatlas import _checks
+from fastatlas._precision import autocast_dtype, without_autocast
+from fastatlas.ops import _frame, _plain_mix, backends, dispatch
+from fastatlas.ops._library import Operator, as_rows
+from fastatlas_kernels.interface import (
+    Frame,
+    MixBackwardCall,
+    MixCall,
+    MixGradients,
+    MixOutputs,
+    Weights,
+    mix_gradients,
+)
 
 
-def _two_matmuls(x: Tensor, alpha: Tensor, weights: Weights) -> Tensor:
-    """With no ReLU after the decoders, the sum over charts folds into the second matmul."""
+def _fake_forward(call: MixCall) -> MixOutputs:
+    return backends.load(call.backend).mix_outputs(call)
+
+
+def _backward(call: MixBackwardCall) -> MixGradients:
+    with without_autocast(call.grad_x_hat.device):  # the Triton backend also calls torch.mm
+        return backends.load(call.forward.backend).mix_backward(call)
+
+
+def _gradients(
+    call: MixCall, saved: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], needed: Collection[str]
+) -> dict[str, Tensor]:
+    if not call.save:  # a graph that was traced for inference is being trained
+        saved = _MIX.dispatch(call._replace(save=True))[2:]
+    codes, residual, plan = saved
+    grad_x_hat, grad_error = grads[:2]
+    backward = MixBackwardCall(
+        forward=call,
+        codes=codes,
+        residual=residual,
+        plan=plan,
+        grad_x_hat=torch.zeros_like(call.x, dtype=call.dtype) if grad_x_hat is None else grad_x_hat,
+        grad_error=grad_error if call.with_error else None,
+        need_grad_x="x" in needed,
+    )
+    return dict(zip(MixGradients._fields, _MIX_BACKWARD.dispatch(backward), strict=True))
+
+
+_MIX = Operator(
+    "mix",
+    MixCall,
+    returns="(Tensor x_hat, Tensor error, Tensor codes, Tensor residual, Tensor plan)",
+    run="mix_forward",
+    fake=_fake_forward,
+    gradients=_gradients,
+    saved_outputs=slice(2, None),  # codes, residual and plan
+    non_differentiable=lambda call: (2, 3, 4) if call.with_error else (1, 2, 3, 4),
+    buffers=("shift", "scale", "row_origin", "code_origin"),
+)
+_MIX_BACKWARD = Operator(
+    "mix_backward",
+    MixBackwardCall,
+    returns="(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    run=_backward,
+    fake=mix_gradients,
+)
+
+
+def _cast(weights: Weights, dtype: torch.dtype) -> Weights:
     enc_weight, enc_bias, dec_weight, dec_bias = weights
-    codes = torch.nn.functional.linear(as_rows(x), enc_weight.flatten(0, 1), enc_bias.flatten()).relu_()
-    alpha = as_rows(alpha).to(codes.dtype)
-    codes = codes.unflatten(1, enc_bias.shape) * alpha[:, :, None]
-    return torch.addmm(alpha @ dec_bias, codes.flatten(1), dec_weight.mT.flatten(0, 1)).view(x.shape)
-
-
-def _matmuls_beat_cpu_kernels(x: Tensor, chart_dim: int) -> bool:
-    """The C++ kernels fold the sum too, and lose only to large float32 matmuls."""
-    if torch.compiler.is_compiling() or autocast_dtype(x) != torch.float32:  # a graph serves every N
-        return False
-    return chart_dim >= 8 and x.shape[-1] >= 512 and x.numel() >= 512 * x.shape[-1]
-
-
-def _plain(
-    x: Tensor,
-    alpha: Tensor,
-    charts: Tensor | None,
-    weights: Weights,
-    activation: str,
-    with_error: bool,
-    frame: Frame | None,
-    by_matmuls: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """`mix` in plain PyTorch."""
-    rows = x if frame is None else _frame.enter(x, frame.shift, frame.scale, frame.mask)
-    if charts is not None:
-        origins = (None, None) if frame is None else (frame.row_origin, frame.code_origin)
-        y = reference._routed_outputs(rows, charts, weights, activation, origins)
-    else:
-        if frame is not None:
-            rows, weights = rows.to(frame.dtype), _frame.fold_all(weights, frame)
-        if by_matmuls:
-            return _frame.leave(_two_matmuls(rows, alpha, weights), x, frame), None
-        y = reference._chart_outputs(rows, weights, activation)
-    error = reference._chart_error(rows, alpha, y) if with_error else None
-    if error is not None and frame is not None:
-        error = error * frame.scale.square()
-    return _frame.leave(reference._recombine(alpha, y), x, frame), error
+    if dtype == enc_weight.dtype == enc_bias.dtype == dec_weight.dtype == dec_bias.dtype:
+        return weights
+    return Weights(enc_weight.to(dtype), enc_bias.to(dtype), dec_weight.to(dtype), dec_bias.to(dtype))
 
 
 def mix(
@@ -61,45 +82,51 @@ def mix(
     weights: Weights,
     activation: str,
     backend: str,
-    with_error: bool,
+    *,
+    with_error: bool = False,
     frame: Frame | None = None,
-    kept_x: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Every form of the op: x_hat, and the chart error if asked for.
-
-    In a frame, the caller may go on to change x in place. Backward then reads `kept_x`, or a copy made here.
-    """
+    """Every form of the op. Returns x_hat, and the chart error if it is asked for."""
     _checks.mix(x, alpha, charts, weights, activation)
     n_charts, chart_dim, dim = weights.enc_weight.shape
-    chosen = backends.choose(backend, x, n_charts, chart_dim, dim, routed=charts is not None)
-    by_matmuls = (
-        activation == "identity"
-        and charts is None
-        and not with_error
-        and backend == "auto"
-        and (
-            chosen == "reference"
-            or (frame is None and (chosen == "triton" or _matmuls_beat_cpu_kernels(x, chart_dim)))
-        )
-    )
-    if chosen == "reference" or by_matmuls:
-        return _plain(x, alpha, charts, weights, activation, with_error, frame, by_matmuls)
+    chosen = dispatch.choose(backend, x, n_charts, chart_dim, dim, routed=charts is not None)
+    is_linear = activation == "identity" and charts is None and not with_error
+    if is_linear and dispatch.use_two_matmuls(backend, chosen, x, chart_dim, framed=frame is not None):
+        return _plain_mix.by_two_matmuls(x, alpha, weights, frame), None
+    if chosen == "reference":
+        return _plain_mix.by_reference(x, alpha, charts, weights, activation, with_error, frame)
 
-    save = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, alpha, *weights))
-    if save and frame is not None and kept_x is None:
-        kept_x = as_rows(x.detach()).clone()
+    rows = as_rows(x)
+    if frame is None:
+        # Autocast casts the rows and the weights, as for `nn.Linear`.
+        dtype = autocast_dtype(x)
+        rows = rows if rows.dtype == dtype else rows.to(dtype)
+        weights = _cast(weights, dtype)
+        mask = shift = scale = row_origin = code_origin = None
+    else:
+        # The kernels cast, after they have subtracted the shift. They need only that the weights agree.
+        weights = _cast(weights, weights.enc_weight.dtype)
+        mask, shift, scale, row_origin, code_origin, dtype = _frame.for_kernels(frame, x, n_charts, chart_dim)
     call = MixCall(
-        as_rows(x),
-        as_rows(alpha).float(),
-        None if charts is None else as_rows(charts).long(),
-        *weights,
-        activation == "relu",
-        with_error,
-        save,
-        chosen,
-        *(() if frame is None else (*_frame.for_kernels(frame, x, n_charts, chart_dim), kept_x)),
+        backend=chosen,
+        x=rows,
+        alpha=as_rows(alpha).float(),
+        charts=None if charts is None else as_rows(charts).long(),
+        enc_weight=weights.enc_weight,
+        enc_bias=weights.enc_bias,
+        dec_weight=weights.dec_weight,
+        dec_bias=weights.dec_bias,
+        relu=activation == "relu",
+        with_error=with_error,
+        save=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, alpha, *weights)),
+        dtype=dtype,
+        mask=mask,
+        shift=shift,
+        scale=scale,
+        row_origin=row_origin,
+        code_origin=code_origin,
     )
-    x_hat, error = MIX(call)[:2]
+    x_hat, error = _MIX(call)[:2]
     if x.ndim != 2:
         return x_hat.view_as(x), error.view(x.shape[:-1]) if with_error else None
     return x_hat, error if with_error else None
@@ -116,20 +143,32 @@ def atlas_mix(
     decoder_activation: str = "relu",
     backend: str = "auto",
 ) -> Tensor:
-    """x_hat = sum_i alpha_i relu(Wd_i relu(We_i x + be_i) + bd_i), never holding the m outputs at once.
+    """Pass each row through m small autoencoders (charts), and mix their outputs.
+
+    x_hat = sum_i alpha_i y_i, where y_i = relu(Wd_i relu(We_i x + be_i) + bd_i). The kernels never hold the
+    m outputs at once.
 
     Args:
-        x: [..., D].
-        alpha: [..., m], any non-negative weights.
-        enc_weight: [m, d, D]. Weights and biases have x's dtype, unless autocast is on.
-        enc_bias: [m, d].
-        dec_weight: [m, D, d].
-        dec_bias: [m, D].
+        x: the rows, [..., D].
+        alpha: each row's non-negative weights on the charts, [..., m].
+        enc_weight: We, [m, d, D]. Weights and biases have x's dtype, unless autocast is on.
+        enc_bias: be, [m, d].
+        dec_weight: Wd, [m, D, d].
+        dec_bias: bd, [m, D].
         decoder_activation: "relu", or "identity" to drop the outer ReLU.
-        backend: "triton", "cpu" or "reference" runs or raises; "auto" takes the fastest that applies.
+        backend: "triton", "cpu" or "reference" runs or raises. "auto" takes the fastest that applies.
+
+    Returns:
+        x_hat [..., D], in the dtype that `nn.Linear` would return.
+
+    Example:
+        >>> x, alpha = torch.randn(100, 32), torch.rand(100, 8).softmax(-1)  # D = 32, m = 8, d = 4
+        >>> weights = torch.randn(8, 4, 32), torch.zeros(8, 4), torch.randn(8, 32, 4), torch.zeros(8, 32)
+        >>> ops.atlas_mix(x, alpha, *weights).shape
+        torch.Size([100, 32])
     """
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
-    return mix(x, alpha, None, weights, decoder_activation, backend, with_error=False)[0]
+    return mix(x, alpha, None, weights, decoder_activation, backend)[0]
 
 
 def atlas_mix_with_error(
@@ -143,7 +182,21 @@ def atlas_mix_with_error(
     decoder_activation: str = "relu",
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`atlas_mix`, and the chart error sum_i alpha_i |y_i - x|^2 as [...], in at least float32."""
+    """`atlas_mix`, and how well the charts reconstruct each row on their own.
+
+    Args:
+        x, alpha, enc_weight, enc_bias, dec_weight, dec_bias, decoder_activation, backend: as in `atlas_mix`.
+
+    Returns:
+        x_hat [..., D], and the chart error sum_i alpha_i |y_i - x|^2 as [...], in at least float32.
+
+    Example:
+        >>> x, alpha = torch.randn(100, 32), torch.rand(100, 8).softmax(-1)  # D = 32, m = 8, d = 4
+        >>> weights = torch.randn(8, 4, 32), torch.zeros(8, 4), torch.randn(8, 32, 4), torch.zeros(8, 32)
+        >>> x_hat, chart_error = ops.atlas_mix_with_error(x, alpha, *weights)
+        >>> chart_error.shape
+        torch.Size([100])
+    """
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     x_hat, error = mix(x, alpha, None, weights, decoder_activation, backend, with_error=True)
     assert error is not None
@@ -162,14 +215,27 @@ def routed_mix(
     decoder_activation: str = "relu",
     backend: str = "auto",
 ) -> Tensor:
-    """`atlas_mix` with weight alpha [..., k] on the charts [..., k], at the cost of k charts a row.
+    """`atlas_mix` over only k charts of each row, at the cost of k charts.
 
-    A chart that a row names twice gets both weights. An index outside [0, m) raises on the CPU; on a GPU,
-    where checking would stall the stream, the kernels make that row NaN.
+    Args:
+        alpha: each row's non-negative weights on its charts, [..., k].
+        charts: their indices, [..., k], int64 or int32. A chart that a row names twice gets both weights.
+            An index outside [0, m) raises on a CPU. On a GPU, where checking would stall, its row is NaN.
+        x, enc_weight, enc_bias, dec_weight, dec_bias, decoder_activation, backend: as in `atlas_mix`.
+
+    Returns:
+        x_hat [..., D], in the dtype that `nn.Linear` would return.
+
+    Example:
+        >>> x = torch.randn(100, 32)  # D = 32, m = 8, d = 4, k = 2
+        >>> alpha, charts = ops.gate(x, torch.randn(8, 32), None, top_k=2)
+        >>> weights = torch.randn(8, 4, 32), torch.zeros(8, 4), torch.randn(8, 32, 4), torch.zeros(8, 32)
+        >>> ops.routed_mix(x, alpha, charts, *weights).shape
+        torch.Size([100, 32])
     """
     _checks.tensor("charts", charts)
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
-    return mix(x, alpha, charts, weights, decoder_activation, backend, with_error=False)[0]
+    return mix(x, alpha, charts, weights, decoder_activation, backend)[0]
 
 
 def routed_mix_with_error(
@@ -184,7 +250,23 @@ def routed_mix_with_error(
     decoder_activation: str = "relu",
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`routed_mix`, and the chart error as in `atlas_mix_with_error`."""
+    """`routed_mix`, and how well its charts reconstruct each row on their own.
+
+    Args:
+        x, alpha, charts, enc_weight, enc_bias, dec_weight, dec_bias, decoder_activation, backend: as in
+            `routed_mix`.
+
+    Returns:
+        x_hat [..., D], and the chart error sum_i alpha_i |y_i - x|^2 as [...], in at least float32.
+
+    Example:
+        >>> x = torch.randn(100, 32)  # D = 32, m = 8, d = 4, k = 2
+        >>> alpha, charts = ops.gate(x, torch.randn(8, 32), None, top_k=2)
+        >>> weights = torch.randn(8, 4, 32), torch.zeros(8, 4), torch.randn(8, 32, 4), torch.zeros(8, 32)
+        >>> x_hat, chart_error = ops.routed_mix_with_error(x, alpha, charts, *weights)
+        >>> chart_error.shape
+        torch.Size([100])
+    """
     _checks.tensor("charts", charts)
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     x_hat, error = mix(x, alpha, charts, weights, decoder_activation, backend, with_error=True)

@@ -1,43 +1,43 @@
-"""How much each pair of charts shares: the mean, or the sum, of min(alpha_i, alpha_j) over rows."""
+"""The overlap of each pair of charts: its backward pass, its operators, and its public function."""
 
-from typing import NamedTuple
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 from fastatlas import _checks, reference
 from fastatlas._precision import at_least_float32
-from fastatlas.ops import backends
+from fastatlas.ops import backends, dispatch
 from fastatlas.ops._library import Operator, as_rows
+from fastatlas_kernels.interface import OverlapBackwardCall, OverlapCall
 
 
-class _SumCall(NamedTuple):
-    alpha: Tensor
-    backend: str
+def _fake_forward(call: OverlapCall) -> Tensor:
+    n_charts = call.alpha.shape[1]
+    return call.alpha.new_empty((n_charts, n_charts), dtype=torch.float64)
 
 
-class _BackwardCall(NamedTuple):
-    grad: Tensor
-    alpha: Tensor
-    backend: str
+def _gradients(
+    call: OverlapCall, saved: tuple[Tensor, ...], grads: tuple[Tensor, ...], needed: Collection[str]
+) -> dict[str, Tensor]:
+    backward = OverlapBackwardCall(forward=call, grad_total=grads[0].float())
+    return {"alpha": _OVERLAP_SUM_BACKWARD.dispatch(backward)}
 
 
-_BACKWARD = Operator(
-    "overlap_sum_backward",
-    _BackwardCall,
-    "Tensor",
-    lambda call: backends.load(call.backend).overlap_backward(call.grad, call.alpha),
-    lambda call: call.alpha.new_empty(call.alpha.shape),
-)
-_SUM = Operator(
+_OVERLAP_SUM = Operator(
     "overlap_sum",
-    _SumCall,
-    "Tensor",
-    lambda call: backends.load(call.backend).overlap_forward(call.alpha),
-    lambda call: call.alpha.new_empty((call.alpha.shape[1],) * 2, dtype=torch.float64),
-    gradients=lambda call, kept, grads, needed: {
-        "alpha": _BACKWARD.dispatch(_BackwardCall(grads[0].float(), call.alpha, call.backend))
-    },
+    OverlapCall,
+    returns="Tensor",
+    run="overlap_forward",
+    fake=_fake_forward,
+    gradients=_gradients,
+)
+_OVERLAP_SUM_BACKWARD = Operator(
+    "overlap_sum_backward",
+    OverlapBackwardCall,
+    returns="Tensor",
+    run="overlap_backward",
+    fake=lambda call: call.forward.alpha.new_empty(call.forward.alpha.shape),
 )
 
 
@@ -51,13 +51,13 @@ def counted_rows(alpha: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
 
 
 def overlap_sum(alpha: Tensor, mask: Tensor | None, backend: str) -> tuple[Tensor, Tensor]:
-    """The float64 [m, m] sum over the rows that count, and their number."""
+    """The float64 [m, m] sum of min(alpha_i, alpha_j) over the rows that count, and their number."""
     _checks.weighted_rows(alpha, mask)
     n_charts = alpha.shape[-1]
-    chosen = backends.choose(backend, alpha, n_charts)
+    chosen = dispatch.choose(backend, alpha, n_charts)
     rows, count = counted_rows(alpha, mask)
     if chosen != "reference":
-        return _SUM(_SumCall(rows, chosen)), count
+        return _OVERLAP_SUM(OverlapCall(chosen, rows)), count
     # A compiler fuses the minimum into the sum, and would have to specialise on the number of chunks.
     size = max(1, backends.REFERENCE_CHUNK // n_charts**2)
     chunks = [rows] if torch.compiler.is_compiling() else rows.split(size)
@@ -66,12 +66,20 @@ def overlap_sum(alpha: Tensor, mask: Tensor | None, backend: str) -> tuple[Tenso
 
 
 def overlap(alpha: Tensor, *, mask: Tensor | None = None, backend: str = "auto") -> Tensor:
-    """W [m, m], the mean over rows of min(alpha_i, alpha_j), in at least float32.
+    """The overlap matrix W, where w_ij is the mean over rows of min(alpha_i, alpha_j).
 
     Args:
-        alpha: [..., m], any non-negative weights.
+        alpha: each row's non-negative weights on the m charts, [..., m].
         mask: [...], bool or 0/1, true for the rows that count. W is zero when none does.
-        backend: as in `atlas_mix`.
+        backend: "triton", "cpu" or "reference" runs or raises. "auto" takes the fastest that applies.
+
+    Returns:
+        W [m, m], symmetric and in at least float32.
+
+    Example:
+        >>> ops.overlap(torch.tensor([[1.0, 0.0], [0.5, 0.5]]))
+        tensor([[0.7500, 0.2500],
+                [0.2500, 0.2500]])
     """
     if backend == "reference":
         return reference.overlap(alpha, mask=mask)

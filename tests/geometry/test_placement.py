@@ -14,7 +14,7 @@ def test_the_cover_is_as_tight_as_scikit_learns(n_charts):
 
 def test_more_charts_than_distinct_rows():
     rows = torch.eye(3).repeat(10, 1)
-    centres, temperature = find_cover(rows, 12, seed=0)
+    centres, temperature, _ = find_cover(rows, 12, seed=0)
     assert torch.cdist(rows, centres).amin(1).max() < 1e-3
     assert centres.isfinite().all()
     assert temperature > 0

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from fastatlas import AtlasAutoencoder, Cover, atlas_loss, check_parity
-from fastatlas.geometry import OffsetCover
 from tests.layer.helpers import (
     CHART_DIM,
     CHARTS,
@@ -94,13 +93,6 @@ def test_16_bits(mode):
     assert all(grad.dtype == layer.enc_weight.dtype and grad.isfinite().all() for grad in grads)
 
 
-def test_rows_may_change_in_place_before_backward():
-    layer, leaf = make(**FEATURES), rows(9).requires_grad_()
-    x = leaf.clone()
-    x += layer(x)
-    assert_near(gradients(x.sum(), layer, leaf), gradients((leaf + layer(leaf)).sum(), layer, leaf))
-
-
 @backends
 @pytest.mark.slow
 def test_one_graph_serves_every_length(backend):
@@ -154,9 +146,7 @@ def test_check_parity_covers_them():
 )
 def test_a_checkpoint_takes_the_lowest_version_that_holds_it(options, offsets, version, tmp_path):
     layer, x, pickled = make(**options), rows(40), io.BytesIO()
-    layer.initialize(
-        x, cover=OffsetCover(x[:CHARTS], 9.0, torch.randn(CHARTS)) if offsets else Cover(x[:CHARTS], 9.0)
-    )
+    layer.initialize(x, cover=Cover(x[:CHARTS], 9.0, torch.randn(CHARTS) if offsets else None))
     layer.save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     assert (config["format_version"], "n_features" in config) == (version, version == 2)

@@ -152,13 +152,28 @@ def test_a_buffer_of_the_wrong_shape_is_never_read(fused, name):
         layer.eval()(x)
 
 
-@pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[2], SHAPES[4]], ids=str)
-@pytest.mark.parametrize("hooked", [False, True])
-def test_the_input_may_change_in_place_before_backward(fused, shape, hooked):
+@pytest.mark.parametrize("shape", [SHAPES[1], SHAPES[3]], ids=str)
+def test_backward_keeps_the_input_itself_as_nn_linear_does(fused, shape):
     layer, leaf = build(shape, fused)
-    if hooked:
-        layer.gate.register_forward_hook(lambda *_: None)
-    x = leaf.requires_grad_().clone()
-    x += layer(x)
+    x, saved = leaf.requires_grad_().clone(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
+        residual = x + layer(x)
+    assert {tensor.data_ptr() for tensor in saved if tensor.shape == x.shape} == {x.data_ptr()}
     expected = (leaf + formula(layer, leaf)[0]).square().sum()
-    assert_near(gradients(x.square().sum(), layer, leaf), gradients(expected, layer, leaf))
+    assert_near(gradients(residual.square().sum(), layer, leaf), gradients(expected, layer, leaf))
+
+    x += layer(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        x.sum().backward()
+
+
+@pytest.mark.parametrize("shape", [SHAPES[1], SHAPES[3]], ids=str)
+@pytest.mark.parametrize("gate", ["distance", "linear"])
+def test_a_hook_on_the_gate_sees_all_logits_on_every_backend(fused, shape, gate):
+    layer, x = build(shape, fused, gate=gate)
+    seen = []
+    layer.gate.register_forward_hook(lambda module, inputs, logits: seen.append((inputs, logits)))
+    for layer.backend in (fused.backend, "reference", "auto"):
+        layer(x)
+    assert len(seen) == 3 and seen[0][1].shape == (len(x), layer.n_charts)
+    torch.testing.assert_close(seen[1:], [seen[0]] * 2, rtol=0, atol=0)

@@ -5,14 +5,13 @@ import copy
 import pytest
 import torch
 
-from fastatlas import AtlasAutoencoder, check_parity
-from fastatlas.geometry import OffsetCover
+from fastatlas import AtlasAutoencoder, Cover, check_parity
 from tests.layer.helpers import assert_near
 
 
 def placed(**options):
     x = 3 * torch.randn(200, 5) + 7
-    cover = OffsetCover(x[:6], 40.0, torch.randn(6))
+    cover = Cover(x[:6], 40.0, torch.randn(6))
     layer = AtlasAutoencoder(5, 6, 2, **options)
     layer.initialize(x, cover=cover)
     return layer, x, cover

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from benchmarks.models.own_loop import N_CHARTS, classifier, torus_readings
-from fastatlas import AtlasAutoencoder, atlas_loss
-from fastatlas.geometry import OffsetCover
+from fastatlas import AtlasAutoencoder, Cover, atlas_loss
 from tests.layer.helpers import ring, take_steps
 
 
@@ -25,7 +24,7 @@ def stranded(gate="distance", **options):
         ),
         arc(0, 3),
     )
-    cover = OffsetCover(x[::42], 0.01, torch.full((24,), 50.0)) if gate == "offsets" else None
+    cover = Cover(x[::42], 0.01, torch.full((24,), 50.0)) if gate == "offsets" else None
     layer.initialize(x, cover=cover)
     return layer, arc(2, 5)
 

@@ -46,9 +46,9 @@ def test_the_figure_is_the_error_against_float64(autocast):
 def test_it_exposes_a_wrong_kernel(monkeypatch):
     real = fastatlas_kernels.cpu.mix_backward
 
-    def wrong(*arguments):
-        grad_x, grad_alpha, weights = real(*arguments)
-        return grad_x, grad_alpha, weights._replace(dec_weight=weights.dec_weight * 1.01)
+    def wrong(call):
+        grads = real(call)
+        return grads._replace(dec_weight=grads.dec_weight * 1.01)
 
     monkeypatch.setattr(fastatlas_kernels.cpu, "mix_backward", wrong)
     errors = check_parity(make(placed=False), rows(50)).errors

@@ -71,10 +71,10 @@ def truth(arguments, upstream, with_error=True, decoder_activation="relu"):
         squared = ((y - x) ** 2).sum(1)
         out["x_hat"] += weight * y
         out["error"] += weight[:, 0] * squared
-        pull = 2 * g_error[:, None] * weight * (y - x)
-        dy = (weight * g + pull) * active
+        error_term = 2 * g_error[:, None] * weight * (y - x)
+        dy = (weight * g + error_term) * active
         dcodes = dy @ dec_weight[i] * (codes > 0)
-        out["x"] += dcodes @ enc_weight[i] - pull
+        out["x"] += dcodes @ enc_weight[i] - error_term
         out["alpha"] += ((g * y).sum(1) + g_error * squared)[:, None] * (charts == i)
         out["enc_weight"][i], out["enc_bias"][i] = dcodes.T @ x, dcodes.sum(0)
         out["dec_weight"][i], out["dec_bias"][i] = dy.T @ codes, dy.sum(0)

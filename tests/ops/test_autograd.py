@@ -5,6 +5,7 @@ import torch
 from torch.autograd import forward_ad
 
 from fastatlas import ops, reference
+from fastatlas_kernels.interface import MixCall
 from tests.ops.oracle import INPUTS, assert_parity, call, leaves, problem, step
 
 both_forms = pytest.mark.parametrize("top_k", [None, 2], ids=["dense", "routed"])
@@ -85,18 +86,21 @@ def test_autocast(fused, top_k, x_dtype):
         torch.testing.assert_close(given[name].grad, expected[name].to(given[name].dtype), rtol=0, atol=0)
 
 
+def operator_arguments(given, backend, **options):
+    return tuple(MixCall(backend, **{"charts": None} | given, relu=True, dtype=torch.float32, **options))
+
+
 @pytest.mark.slow_on_triton
 @both_forms
 @pytest.mark.parametrize("with_error", [False, True])
 def test_opcheck_mix(fused, top_k, with_error):
     given = leaves(problem(5, 6, 3, 2, top_k, device=fused.device)[0])
-    x, alpha, *weights = (given[name] for name in INPUTS)
-    arguments = x, alpha, given.get("charts"), *weights, True, with_error, True, fused.backend
+    arguments = operator_arguments(given, fused.backend, with_error=with_error, save=True)
     assert set(torch.library.opcheck(torch.ops.fastatlas.mix.default, arguments).values()) == {"SUCCESS"}
 
 
 def test_opcheck_overlap(fused):
-    arguments = torch.rand(5, 3, device=fused.device, requires_grad=True), fused.backend
+    arguments = fused.backend, torch.rand(5, 3, device=fused.device, requires_grad=True)
     assert set(torch.library.opcheck(torch.ops.fastatlas.overlap_sum.default, arguments).values()) == {
         "SUCCESS"
     }
@@ -126,10 +130,10 @@ def test_one_compilation_serves_every_number_of_rows(fused, top_k):
 
 def test_a_graph_traced_for_inference_still_trains(fused):
     arguments, upstream = problem(9, 6, 3, 2, device=fused.device)
-    x, alpha, *weights = leaves(arguments).values()
-    outputs = torch.ops.fastatlas.mix(x, alpha, None, *weights, True, True, False, fused.backend)
+    given = leaves(arguments)
+    outputs = torch.ops.fastatlas.mix(*operator_arguments(given, fused.backend, with_error=True, save=False))
     torch.autograd.backward(outputs[:2], upstream)
-    assert torch.equal(x.grad, step(arguments, upstream, backend=fused.backend)["x"])
+    assert torch.equal(given["x"].grad, step(arguments, upstream, backend=fused.backend)["x"])
 
 
 def forward_mode(f, alpha):

@@ -7,14 +7,14 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fastatlas import ops, reference
-from fastatlas.ops import backends
+from fastatlas.ops import backends, dispatch
 from tests.ops.oracle import call, problem
 
 
 def test_auto_is_fused_except_for_float64(fused):
     rows = torch.ones(2, 3, device=fused.device)
-    assert backends.choose("auto", rows, 4) == ("cpu" if fused.interpreted else fused.backend)
-    assert backends.choose("auto", rows.double(), 4) == "reference"
+    assert dispatch.choose("auto", rows, 4) == ("cpu" if fused.interpreted else fused.backend)
+    assert dispatch.choose("auto", rows.double(), 4) == "reference"
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_a_named_backend_never_falls_back(fused, shape, dtype, reason):
     [((2, 100, 4097, 1), r"\[N, m, D\].* 1,638.8 MB"), ((2, 1, 32769, 1, 2), r"\[N, m\] logits.* 131.1 MB")],
 )
 def test_past_a_limit_auto_warns_once_with_the_cost(shape, cost, monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setattr(dispatch, "_warned", set())
     arguments, _ = problem(*shape)
     with pytest.warns(UserWarning, match=f"m = {shape[2]}.*{cost}") as caught:
         call(arguments)
@@ -53,15 +53,15 @@ def test_triton_refuses_cpu_tensors_without_the_interpreter(monkeypatch):
 
 
 def test_missing_kernels_warn_once(monkeypatch):
-    monkeypatch.setitem(backends._MISSING, "cpu", "they were not built")
-    monkeypatch.setattr(backends, "_warned", set())
+    monkeypatch.setitem(backends.MISSING, "cpu", "they were not built")
+    monkeypatch.setattr(dispatch, "_warned", set())
     arguments, _ = problem(2, 3, 2, 2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         call(arguments)
         call(arguments)
     assert len(caught) == 1 and "not built" in str(caught[0].message)
-    assert backends.explain()["auto"]["cpu"] == "reference, because they were not built"
+    assert dispatch.explain()["auto"]["cpu"] == "reference, because they were not built"
     with pytest.raises(RuntimeError, match="not built"):
         call(arguments, backend="cpu")
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from fastatlas import ops
-from fastatlas_kernels import cpu
+from fastatlas_kernels.cpu import extension
 from tests.ops.oracle import call, problem, step
 
-pytestmark = pytest.mark.skipif(not cpu.available_isas(), reason="the C++ kernels are not built")
+pytestmark = pytest.mark.skipif(not extension.available_isas(), reason="the C++ kernels are not built")
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +48,7 @@ def test_python_threads_call_at_once():
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 def test_no_openmp_runtime_is_linked():
-    module = cpu.extension._load(cpu.default_isa())
+    module = extension._load(extension.default_isa())
     assert not any(
         name in Path(module.__file__).read_bytes() for name in (b"libgomp", b"libomp", b"libtorch")
     )

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fastatlas import ops, reference
+from fastatlas_kernels.interface import FeaturesCall
 from tests.ops.oracle import on_grid
 from tests.targets import slow
 
@@ -40,11 +41,11 @@ def truth(inputs, upstream, top_k):
     logits = x @ encoder.T + bias
     indices = np.argsort(-logits, 1, kind="stable")[:, :top_k]
     values = np.take_along_axis(logits, indices, 1).clip(min=0)
-    code, pulls = np.zeros_like(logits), np.zeros_like(logits)
+    code, grad_logits = np.zeros_like(logits), np.zeros_like(logits)
     np.put_along_axis(code, indices, values, 1)
-    np.put_along_axis(pulls, indices, g_values, 1)
-    pulls = (pulls + g @ decoder.T) * (code > 0)
-    results = code @ decoder, values, pulls @ encoder, pulls.T @ x, pulls.sum(0), code.T @ g
+    np.put_along_axis(grad_logits, indices, g_values, 1)
+    grad_logits = (grad_logits + g @ decoder.T) * (code > 0)
+    results = code @ decoder, values, grad_logits @ encoder, grad_logits.T @ x, grad_logits.sum(0), code.T @ g
     return indices, [torch.from_numpy(result) for result in results]
 
 
@@ -53,10 +54,10 @@ def assert_parity(case, backend):
     true_indices, true = truth(*case)
     (indices, ours), (_, plain) = step(*case, backend), step(*case, "reference")
     assert np.array_equal(indices.cpu(), true_indices)
-    for found, yardstick, expected in zip(ours, plain, true, strict=True):
-        assert (found.shape, found.dtype) == (expected.shape, yardstick.dtype)
+    for found, baseline, expected in zip(ours, plain, true, strict=True):
+        assert (found.shape, found.dtype) == (expected.shape, baseline.dtype)
         rounding = 2 * torch.finfo(found.dtype).eps * expected.norm().clamp(min=1)
-        assert (found.cpu() - expected).norm() <= 2 * (yardstick.cpu() - expected).norm() + rounding
+        assert (found.cpu() - expected).norm() <= 2 * (baseline.cpu() - expected).norm() + rounding
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -132,7 +133,8 @@ def test_leading_dimensions_strides_and_opcheck(fused):
     for rows in (x, x[0, 0]):
         found = ops.top_features(rows, *weights, top_k=2, backend=fused.backend)
         torch.testing.assert_close(found, reference.top_features(rows, *weights, top_k=2))
-    arguments = *(tensor.clone().requires_grad_() for tensor in (x[0], *weights)), 2, fused.backend
+    leaves = [tensor.clone().requires_grad_() for tensor in (x[0], *weights)]
+    arguments = tuple(FeaturesCall(fused.backend, *leaves, top_k=2))
     assert set(torch.library.opcheck(torch.ops.fastatlas.features.default, arguments).values()) == {"SUCCESS"}
 
 

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from fastatlas import ops, reference
+from fastatlas.ops._gate import run_gate
+from fastatlas_kernels.interface import Gate, GateCall
 from tests.ops.oracle import distance, on_grid
 from tests.targets import slow, slow_on_triton
 
@@ -61,10 +63,10 @@ def assert_parity(case, backend):
     true_charts, true = truth(*case)
     (charts, ours), (_, plain) = step(*case, backend), step(*case, "reference")
     assert charts is None if case[2] is None else np.array_equal(charts.cpu(), true_charts)
-    for found, yardstick, expected in zip(ours, plain, true, strict=True):
-        assert (found.shape, found.dtype) == (expected.shape, yardstick.dtype)
+    for found, baseline, expected in zip(ours, plain, true, strict=True):
+        assert (found.shape, found.dtype) == (expected.shape, baseline.dtype)
         rounding = max(torch.finfo(found.dtype).eps, 4 * torch.finfo(torch.float32).eps)
-        allowed = 2 * (yardstick.cpu() - expected).norm() + rounding * expected.norm().clamp(min=1)
+        allowed = 2 * (baseline.cpu() - expected).norm() + rounding * expected.norm().clamp(min=1)
         assert (found.cpu() - expected).norm() <= allowed
 
 
@@ -127,6 +129,29 @@ def test_the_lower_index_wins_a_tie(kernels, n_rows, top_k):
         assert np.array_equal(ops.gate(x, weight, bias, top_k=top_k, backend=backend)[1].cpu(), expected)
 
 
+def check_tracked_charts(shape, n_tracked, backend, device):
+    """One call gives what two calls would, bit for bit, and only the narrower has a gradient."""
+    (x, weight, bias), upstream, top_k = problem(*shape, device=device)
+    terms = Gate(weight.requires_grad_(), bias, mask=torch.arange(len(x), device=device) % 3 != 1)
+    both = run_gate(x, terms, top_k, backend, with_entropy=True, n_tracked=n_tracked)
+    narrow = run_gate(x, terms, top_k, backend, with_entropy=True)
+    wide = run_gate(x, terms, n_tracked, backend)
+    torch.testing.assert_close(tuple(both), (*narrow[:3], *wide[:2]), rtol=0, atol=0)
+    assert not both.tracked_alpha.requires_grad
+    grads = [torch.autograd.grad(result.alpha, weight, upstream)[0] for result in (both, narrow)]
+    assert torch.equal(*grads)
+
+
+# Few rows with the charts split among tasks; several tiles; and all charts tracked.
+TRACKED = [((2, 9, 300, 1), 4), ((70, 21, 9, 2), 5), ((20, 3, 4, 3), 4)]
+
+
+@pytest.mark.parametrize(("shape", "n_tracked"), TRACKED, ids=str)
+def test_more_charts_for_a_tracker(kernels, shape, n_tracked):
+    check_tracked_charts(shape, n_tracked, kernels.backend, kernels.device)
+    check_tracked_charts(shape, n_tracked, "reference", kernels.device)
+
+
 @pytest.mark.parametrize("top_k", [None, 3])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_bad_row_is_nan_alone_and_names_real_charts(kernels, top_k, poison):
@@ -163,7 +188,8 @@ def test_leading_dimensions_strides_and_opcheck(fused, top_k):
     for rows in (x, x[0, 0]):
         expected = reference.gate(rows, weight, bias, top_k=top_k)
         torch.testing.assert_close(ops.gate(rows, weight, bias, top_k=top_k, backend=fused.backend), expected)
-    arguments = x[0].clone().requires_grad_(), weight.requires_grad_(), bias, top_k, True, True, fused.backend
+    leaves = x[0].clone().requires_grad_(), weight.requires_grad_(), bias
+    arguments = tuple(GateCall(fused.backend, *leaves, top_k=top_k, n_tracked=top_k and 4, with_entropy=True))
     assert set(torch.library.opcheck(torch.ops.fastatlas.gate.default, arguments).values()) == {"SUCCESS"}
 
 

@@ -24,7 +24,8 @@ from fastatlas_kernels.interface import (
     MAX_DIM,
     MAX_FEATURES,
     MAX_ROUTED_CHARTS,
-    Features,
+    FeaturesBackwardCall,
+    FeaturesCall,
 )
 from fastatlas_kernels.triton import config, features_backward, features_forward
 
@@ -48,7 +49,7 @@ def assert_launchable(arch, launches):
         assert not launch.races(), f"{launch.name} {launch.tile} races on {launch.races()}"
 
 
-def blemishes(arch, launch):
+def inefficiencies(arch, launch):
     """What costs speed but varies with the compiler's version, and so is reported and fails nothing."""
     code = launch.code()
     if code.spilled:
@@ -68,8 +69,8 @@ def blemishes(arch, launch):
 def assert_clean(arch, launches, half):
     assert_launchable(arch, launches)
     for launch in launches:
-        for blemish in blemishes(arch, launch):
-            print(f"Triton {triton.__version__}, {arch}: {launch.name} {blemish}", flush=True)
+        for inefficiency in inefficiencies(arch, launch):
+            print(f"Triton {triton.__version__}, {arch}: {launch.name} {inefficiency}", flush=True)
         wants_them = launch.name in DOT_KERNELS and (half or launch.tile.split)
         assert not wants_them or launch.code().matrix, f"{launch.name} has no tensor cores"
         if launch.name == "forward":
@@ -116,11 +117,17 @@ def features(arch):
             torch.empty(n_rows, dim, device="meta"),
             torch.empty(n_features, dim, dtype=dtype, device="meta"),
         )
-        weights = Features(matrix, matrix.new_empty(n_features), matrix)
+        call = FeaturesCall("triton", x, matrix, matrix.new_empty(n_features), matrix, top_k=32)
         with pretend(arch) as launches:
-            y, values, indices = features_forward(x, weights, 32)
-            features_backward(y, values, x, weights, values, indices, True)
-        assert {launch.name for launch in launches} == {"select", "rank", "gate_rows", "pulls", "gate_weight"}
+            y, values, indices = features_forward(call)
+            features_backward(FeaturesBackwardCall(call, values, indices, y, values, need_grad_x=True))
+        assert {launch.name for launch in launches} == {
+            "select",
+            "rank",
+            "gate_rows",
+            "feature_grad",
+            "gate_weight",
+        }
         assert_launchable(arch, launches)
 
 
@@ -153,7 +160,7 @@ def candidates(arch):
     for job in sweep.jobs(rehearse=False):
         tile = config.look_up(arch, job.key(job.kernel))
         job = replace(job, cases=job.cases[:1])
-        for candidate in sweep.neighbours(arch, job, tile):
+        for candidate in sweep.neighbours(job, tile):
             with contextlib.suppress(triton.OutOfResources):
                 with pretend(arch) as launches, config.using_tiles(job.entries(arch, candidate)):
                     job.workload(job.cases[0], "meta")()
@@ -166,12 +173,10 @@ def candidates(arch):
 
 def switches(arch):
     """The forms that the table may leave off compile, fit and have no race."""
-    for name, entries in checks.SWITCHES.items():
+    for entries in checks.SWITCHES.values():
         with pretend(arch) as launches, checks.switched_tiles(SHAPES["gpt2"], entries):
             step(make_inputs(SHAPES["gpt2"], "meta"))
         assert_clean(arch, launches, True)
-        if name == "a dot ahead" and (launches[0].code().serialised or not launches[0].code().overlapped):
-            print(f"Triton {triton.__version__}, {arch}: forward's dot ahead overlaps nothing")
 
 
 def everything(*targets):

@@ -29,8 +29,8 @@ def check(*arguments):
         command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    for blemish in dict.fromkeys(done.stdout.splitlines()):
-        warnings.warn(blemish, stacklevel=2)
+    for inefficiency in dict.fromkeys(done.stdout.splitlines()):
+        warnings.warn(inefficiency, stacklevel=2)
 
 
 @pytest.mark.parametrize("arch", SHAPES)

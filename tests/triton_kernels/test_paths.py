@@ -12,21 +12,20 @@ pytest.importorskip("triton")
 
 from benchmarks.gpu import cases, checks, sweep
 from benchmarks.gpu.cases import Case, check_mix, check_overlap, make_inputs, step
-from fastatlas_kernels import triton as kernels
+from benchmarks.gpu.interpreter import repair_interpreter
 from fastatlas_kernels.triton import config, dense, mix, routed
 from fastatlas_kernels.triton.config import Tile
 from tests.targets import slow
-from tests.triton_kernels.interpreter import mend
 
-DEVICE = "cpu" if kernels.INTERPRETED else "cuda"
+DEVICE = "cpu" if config.INTERPRETED else "cuda"
 TABLES = list(json.loads(config.TABLE_PATH.read_text()))
 FORMS = {"one launch": 1, "split": 1 << 30}
 
 
 @pytest.fixture(autouse=True, scope="module")
-def mended_interpreter():
-    if kernels.INTERPRETED:
-        mend()
+def repaired_interpreter():
+    if config.INTERPRETED:
+        repair_interpreter()
 
 
 @pytest.fixture(autouse=True)
@@ -57,7 +56,7 @@ def test_dense_forms(form, with_error, dtype, chart_dim):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not kernels.INTERPRETED, reason="another card's tiles need not fit this one")
+@pytest.mark.skipif(not config.INTERPRETED, reason="another card's tiles need not fit this one")
 @pytest.mark.parametrize("arch", TABLES[1:])
 @pytest.mark.parametrize(
     ("chart_dim", "with_error", "form"),
@@ -86,7 +85,7 @@ def test_bias_by_dot(relu, with_error):
 )
 def test_the_sweeps_switches(with_error, dtype, relu):
     once = {"chosen": True, "rows": 32, "cols": 32, "charts": 4, "programs": 4, "bias_by_dot": relu}
-    with changed("forward", programs=1, ahead=True), changed("backward_once", **once):
+    with changed("forward", programs=1), changed("backward_once", **once):
         check_mix(make_inputs(Case(100, 40, 6, 5, None, dtype, with_error, relu), DEVICE))
 
 
@@ -115,7 +114,7 @@ def test_few_rows(n_rows, top_k):
 )
 def test_small_path(dim, chart_dim, dtype):
     inputs = make_inputs(Case(35, dim, 19, chart_dim, None, dtype, with_error=dim != 4), DEVICE)
-    assert cases.forward(inputs)[2].codes.numel() == 0
+    assert cases.forward(inputs).codes.numel() == 0
     check_mix(inputs)
 
 
@@ -139,7 +138,7 @@ def test_nan_stays_in_its_row_and_inference_matches_training(case):
     inputs = make_inputs(replace(case, with_error=True), DEVICE)
     trained = cases.forward(inputs)
     inputs.x[7, 1] = torch.nan
-    x_hat, error, saved = cases.forward(inputs, save=False)
+    x_hat, error, *saved = cases.forward(inputs, save=False)
     others = torch.arange(case.n_rows, device=DEVICE) != 7
     assert x_hat[7].isnan().all() and error[7].isnan()
     assert torch.equal(x_hat[others], trained[0][others]) and torch.equal(error[others], trained[1][others])
@@ -151,8 +150,8 @@ def test_nan_stays_in_its_row_and_inference_matches_training(case):
     [("bfloat16", 16, True), slow("float16", 20, False), slow("float32", 3, True)],
 )
 @pytest.mark.parametrize("with_error", [False, True])
-def test_routed_in_several_bands(dtype, chart_dim, relu, with_error, monkeypatch):
-    monkeypatch.setattr(routed, "BAND_BYTES", 0)
+def test_routed_in_several_chunks_of_columns(dtype, chart_dim, relu, with_error, monkeypatch):
+    monkeypatch.setattr(routed, "BUFFER_BYTES", 0)
     check_mix(make_inputs(Case(12, 150, 3, chart_dim, 3, dtype, with_error, relu), DEVICE))
 
 
@@ -163,7 +162,7 @@ def test_routed_in_several_bands(dtype, chart_dim, relu, with_error, monkeypatch
 )
 @settings(derandomize=True, deadline=None, database=None, max_examples=10)
 def test_routed_charts_of_any_size(counts, programs):
-    """Empty charts, one crowded chart, and runs that end on and beside a window's edge."""
+    """Empty charts, one chart with all rows, and runs that end on and beside a segment's edge."""
     inputs = make_inputs(Case(sum(counts), 16, len(counts), 4, 1, "float32", with_error=True), DEVICE)
     charts = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     inputs.charts[:, 0] = charts[torch.randperm(len(charts), generator=torch.Generator().manual_seed(0))]
@@ -215,8 +214,8 @@ def test_the_sweep_rewrites_one_entry_of_one_table(tmp_path):
 
 
 @pytest.mark.parametrize("top_k", [None, slow(2)])
-def test_inference_in_waves_of_rows(top_k, monkeypatch):
+def test_inference_in_chunks_of_rows(top_k, monkeypatch):
     inputs = make_inputs(Case(300, 9, 3, 16, top_k, with_error=True), DEVICE)
     expected = cases.forward(inputs)[:2]
-    monkeypatch.setattr(mix, "WAVE_BYTES", 0)
+    monkeypatch.setattr(mix, "CHUNK_BYTES", 0)
     torch.testing.assert_close(cases.forward(inputs, save=False)[:2], expected)

@@ -1,6 +1,5 @@
 """C++ vector kernels (`csrc/`), built once for each instruction set, and their launchers."""
 
-from fastatlas_kernels.cpu.extension import available_isas, default_isa
 from fastatlas_kernels.cpu.features import features_backward, features_forward
 from fastatlas_kernels.cpu.gate import gate_backward, gate_forward
 from fastatlas_kernels.cpu.layer import layer_forward
@@ -8,8 +7,6 @@ from fastatlas_kernels.cpu.mix import mix_backward, mix_forward, mix_outputs
 from fastatlas_kernels.cpu.overlap import overlap_backward, overlap_forward
 
 __all__ = [
-    "available_isas",
-    "default_isa",
     "features_backward",
     "features_forward",
     "gate_backward",

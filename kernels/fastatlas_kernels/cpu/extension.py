@@ -7,11 +7,8 @@ import importlib.util
 from types import ModuleType
 
 import torch
-from torch import Tensor
 
 _ISAS = ("avx512", "avx2", "baseline")  # widest first
-TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # `Type` in arguments.h
-Word = Tensor | int | None
 
 
 @functools.cache
@@ -36,6 +33,6 @@ def _load(isa: str) -> ModuleType:
     return module
 
 
-def call(kernel: str, *arguments: Word) -> None:
-    """Run a kernel on the fields of its struct in `arguments.h`, in order. None is a null pointer."""
-    getattr(_load(available_isas()[0]), kernel)(torch.get_num_threads(), *arguments)
+def call(kernel: str, arguments: tuple[object, ...]) -> None:
+    """Run a kernel of `csrc/module.cpp` on its struct from `arguments.py`."""
+    getattr(_load(available_isas()[0]), kernel)(torch.get_num_threads(), arguments)

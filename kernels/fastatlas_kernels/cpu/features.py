@@ -1,29 +1,46 @@
 """Launchers of the top-k features."""
 
-from torch import Tensor
-
-from fastatlas_kernels.cpu.extension import call
+from fastatlas_kernels.cpu import extension
+from fastatlas_kernels.cpu.arguments import FeaturesBackward, FeaturesForward, GateForward
 from fastatlas_kernels.cpu.gate import gate_inputs
-from fastatlas_kernels.interface import Features, Gate, feature_gradients, feature_outputs
+from fastatlas_kernels.interface import (
+    FeaturesBackwardCall,
+    FeaturesCall,
+    FeaturesGradients,
+    FeaturesOutputs,
+    GateCall,
+    features_gradients,
+    features_outputs,
+)
 
 
-def features_forward(x: Tensor, weights: Features, top_k: int) -> tuple[Tensor, Tensor, Tensor]:
-    y, values, indices = feature_outputs(x, top_k)
-    encoder = gate_inputs(x, Gate(weights.enc_weight, weights.enc_bias), top_k)
-    call("features_forward", *encoder, values, indices, None, None, weights.dec_weight, y)
-    return y, values, indices
+def _encoder(call: FeaturesCall) -> GateCall:
+    """The encoder is a routed gate, whose alpha and charts are the features' values and indices."""
+    return GateCall(call.backend, call.x, call.enc_weight, call.enc_bias, top_k=call.top_k)
 
 
-def features_backward(
-    grad_y: Tensor,
-    grad_values: Tensor | None,
-    x: Tensor,
-    weights: Features,
-    values: Tensor,
-    indices: Tensor,
-    need_grad_x: bool,
-) -> tuple[Tensor, Features]:
-    grad_x, grads = feature_gradients(x, weights, need_grad_x)
-    inputs = *gate_inputs(x, Gate(weights.enc_weight), values.shape[1]), values, indices, weights.dec_weight
-    call("features_backward", *inputs, grad_y, grad_values, grad_x if need_grad_x else None, *grads)
-    return grad_x, grads
+def features_forward(call: FeaturesCall) -> FeaturesOutputs:
+    outputs = features_outputs(call)
+    arguments = FeaturesForward(
+        encoder=GateForward(gate_inputs(_encoder(call), outputs.values, outputs.indices)),
+        dec_weight=call.dec_weight,
+        y=outputs.y,
+    )
+    extension.call("features_forward", arguments)
+    return outputs
+
+
+def features_backward(call: FeaturesBackwardCall) -> FeaturesGradients:
+    grads = features_gradients(call)
+    arguments = FeaturesBackward(
+        encoder=gate_inputs(_encoder(call.forward), call.values, call.indices),
+        dec_weight=call.forward.dec_weight,
+        grad_y=call.grad_y,
+        grad_values=call.grad_values,
+        grad_x=grads.x if call.need_grad_x else None,
+        grad_enc_weight=grads.enc_weight,
+        grad_enc_bias=grads.enc_bias,
+        grad_dec_weight=grads.dec_weight,
+    )
+    extension.call("features_backward", arguments)
+    return grads

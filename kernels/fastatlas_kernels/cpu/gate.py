@@ -2,45 +2,55 @@
 
 from torch import Tensor
 
-from fastatlas_kernels.cpu.extension import TYPES, Word, call
-from fastatlas_kernels.interface import Gate, GateOutputs, gate_gradients, gate_outputs
+from fastatlas_kernels.cpu import extension
+from fastatlas_kernels.cpu.arguments import TYPES, GateBackward, GateForward, GateInputs, framed_rows
+from fastatlas_kernels.interface import (
+    GateBackwardCall,
+    GateCall,
+    GateGradients,
+    GateOutputs,
+    gate_gradients,
+    gate_outputs,
+)
 
 
-def gate_inputs(x: Tensor, gate: Gate, top_k: int) -> tuple[Word, ...]:
-    """The fields of GateInputs, up to alpha. x may have any leading dimensions."""
-    weight = gate.weight
-    n_charts, dim = weight.shape
-    rows = x.numel() // dim, dim, TYPES[x.dtype], x, gate.mask, gate.centre, gate.scale
-    return *rows, n_charts, top_k, TYPES[weight.dtype], weight, gate.bias, gate.temperature
-
-
-def gate_forward(x: Tensor, gate: Gate, top_k: int | None, with_entropy: bool, keep_x: bool) -> GateOutputs:
-    outputs = alpha, charts, entropy, rows = gate_outputs(
-        x, gate.weight.shape[0], top_k, with_entropy, keep_x
+def gate_inputs(call: GateCall, alpha: Tensor, charts: Tensor | None) -> GateInputs:
+    """What forward and backward both take. Forward writes `alpha` and `charts`, and backward reads them."""
+    return GateInputs(
+        rows=framed_rows(call.x, call.mask, call.centre, call.scale),
+        n_charts=call.weight.shape[0],
+        top_k=call.top_k or 0,
+        weight_type=TYPES[call.weight.dtype],
+        weight=call.weight,
+        bias=call.bias,
+        temperature=call.temperature,
+        alpha=alpha,
+        charts=charts,
     )
-    optional = entropy if with_entropy else None, rows if keep_x else None
-    call("gate_forward", *gate_inputs(x, gate, top_k or 0), alpha, charts, *optional)
+
+
+def gate_forward(call: GateCall) -> GateOutputs:
+    outputs = gate_outputs(call)
+    arguments = GateForward(
+        inputs=gate_inputs(call, outputs.alpha, outputs.charts),
+        entropy=outputs.entropy if call.with_entropy else None,
+        n_tracked=call.n_tracked or 0,
+        tracked_alpha=outputs.tracked_alpha,
+        tracked_charts=outputs.tracked_charts,
+    )
+    extension.call("gate_forward", arguments)
     return outputs
 
 
-def gate_backward(
-    grad_alpha: Tensor,
-    grad_entropy: Tensor | None,
-    x: Tensor,
-    gate: Gate,
-    alpha: Tensor,
-    charts: Tensor | None,
-    need_grad_x: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    grad_x, grad_weight, grad_bias = gate_gradients(x, gate.weight, need_grad_x)
-    inputs = *gate_inputs(x, gate, 0 if charts is None else charts.shape[1]), alpha, charts
-    call(
-        "gate_backward",
-        *inputs,
-        grad_alpha,
-        grad_entropy,
-        grad_x if need_grad_x else None,
-        grad_weight,
-        grad_bias,
+def gate_backward(call: GateBackwardCall) -> GateGradients:
+    grads = gate_gradients(call)
+    arguments = GateBackward(
+        inputs=gate_inputs(call.forward, call.alpha, call.charts),
+        grad_alpha=call.grad_alpha,
+        grad_entropy=call.grad_entropy,
+        grad_x=grads.x if call.need_grad_x else None,
+        grad_weight=grads.weight,
+        grad_bias=grads.bias,
     )
-    return grad_x, grad_weight, grad_bias
+    extension.call("gate_backward", arguments)
+    return grads

@@ -1,105 +1,111 @@
 """Launchers of the mix, which choose among three kernels. All compute in float32."""
 
-import torch
-from torch import Tensor
-
-from fastatlas_kernels.cpu.extension import TYPES, Word, call
-from fastatlas_kernels.interface import Frame, Saved, Weights
+from fastatlas_kernels.cpu import extension
+from fastatlas_kernels.cpu.arguments import (
+    DENSE,
+    GROUPED,
+    SMALL_DIM,
+    TYPES,
+    MixBackward,
+    MixForward,
+    MixInputs,
+    framed_rows,
+)
+from fastatlas_kernels.interface import (
+    MixBackwardCall,
+    MixCall,
+    MixGradients,
+    MixOutputs,
+    Weights,
+    mix_gradients,
+)
 
 _TILE_ROWS = 64  # kTile in product.h
-_SMALL_DIM = 4  # kSmallDim in small_dim.h
+_MAX_SMALL_DIM = 4  # kSmallDim in small_dim.h
 _FEW_ROWS = 12  # up to here, a row at a time beats a tile that is mostly empty
-_DENSE, _GROUPED, _SMALL = range(3)  # `MixKernel` in arguments.h
 
 
-def _is_small(routed: bool, chart_dim: int, dim: int) -> bool:
-    return not routed and dim <= _SMALL_DIM and chart_dim <= _SMALL_DIM
+def _fits_registers(dim: int, chart_dim: int, routed: bool) -> bool:
+    """Whether a chart can go from x to its output in registers, so that its codes are never stored."""
+    return not routed and dim <= _MAX_SMALL_DIM and chart_dim <= _MAX_SMALL_DIM
 
 
-def mix_inputs(
-    x: Tensor,
-    alpha: Tensor | None,
-    charts: Tensor | None,
-    top_k: int | None,
-    weights: Weights,
-    relu: bool,
-    frame: Frame | None,
-) -> tuple[int, tuple[Word, ...]]:
-    """The kernel, and the fields of MixInputs. x may have any leading dimensions."""
-    n_charts, chart_dim, dim = weights.enc_weight.shape
-    n_rows = x.numel() // dim
-    if _is_small(top_k is not None, chart_dim, dim):
-        kernel = _SMALL
-    else:
-        kernel = _DENSE if top_k is None and n_rows > _FEW_ROWS else _GROUPED
-    mask, shift, scale, row_origin, code_origin, dtype = frame or (None, None, None, None, None, x.dtype)
-    rows = n_rows, dim, TYPES[x.dtype], x, mask, shift, scale
-    form = kernel, n_charts, chart_dim, top_k or n_charts, relu, TYPES[weights.enc_weight.dtype], TYPES[dtype]
-    return kernel, (*rows, *form, alpha, charts, *weights, row_origin, code_origin)
+def choose_kernel(n_rows: int, dim: int, chart_dim: int, routed: bool) -> int:
+    """This backend's one choice among its kernels for the mix."""
+    if _fits_registers(dim, chart_dim, routed):
+        return SMALL_DIM
+    if routed or n_rows <= _FEW_ROWS:  # a chart has too few rows to fill a tile
+        return GROUPED
+    return DENSE
 
 
-def mix_outputs(
-    x: Tensor,
-    alpha: Tensor,
-    charts: Tensor | None,
-    weights: Weights,
-    with_error: bool,
-    save: bool,
-    frame: Frame | None = None,
-) -> tuple[Tensor, Tensor, Saved]:
-    n_charts, chart_dim, dim = weights.enc_weight.shape
-    save = save and not _is_small(charts is not None, chart_dim, dim)
-    padding = n_charts * _TILE_ROWS if charts is None else 0  # the last tile may be all but empty
-    empty = alpha.new_empty
-    saved = Saved(
-        empty((alpha.numel() + padding) * chart_dim if save else 0),
-        empty(x.shape if save and with_error else 0),
-        empty(0),  # sorting again in backward costs next to nothing
+def _mix_inputs(call: MixCall) -> MixInputs:
+    """What forward and backward both take."""
+    n_rows, n_weights = call.alpha.shape
+    n_charts, dim, chart_dim = call.dec_weight.shape
+    return MixInputs(
+        rows=framed_rows(call.x, call.mask, call.shift, call.scale),
+        kernel=choose_kernel(n_rows, dim, chart_dim, routed=call.charts is not None),
+        n_charts=n_charts,
+        chart_dim=chart_dim,
+        n_weights=n_weights,
+        relu=call.relu,
+        weight_type=TYPES[call.dec_weight.dtype],
+        out_type=TYPES[call.dtype],
+        alpha=call.alpha,
+        charts=call.charts,
+        weights=call.weights,
+        row_origin=call.row_origin,
+        code_origin=call.code_origin,
     )
-    x_hat = torch.empty_like(x, dtype=frame and frame.dtype)
-    return x_hat, empty(x.shape[0] if with_error else 0), saved
 
 
-def mix_forward(
-    x: Tensor,
-    alpha: Tensor,
-    charts: Tensor | None,
-    weights: Weights,
-    relu: bool,
-    with_error: bool,
-    save: bool,
-    frame: Frame | None = None,
-) -> tuple[Tensor, Tensor, Saved]:
-    kernel, inputs = mix_inputs(
-        x, alpha, charts, None if charts is None else charts.shape[1], weights, relu, frame
+def mix_outputs(call: MixCall) -> MixOutputs:
+    n_rows, empty = call.alpha.shape[0], call.alpha.new_empty
+    n_charts, dim, chart_dim = call.dec_weight.shape
+    routed = call.charts is not None
+    save = call.save and not _fits_registers(dim, chart_dim, routed)
+    # The dense kernel stores whole tiles of codes, and the last may be almost empty.
+    padding = 0 if routed else n_charts * _TILE_ROWS
+    return MixOutputs(
+        x_hat=empty((n_rows, dim), dtype=call.dtype),
+        error=empty(n_rows if call.with_error else 0),
+        codes=empty((call.alpha.numel() + padding) * chart_dim if save else 0),
+        residual=empty((n_rows, dim) if save and call.with_error else 0),
+        plan=empty(0),  # sorting again in backward costs next to nothing
     )
-    x_hat, error, saved = mix_outputs(x, alpha, charts, weights, with_error, save, frame)
-    save = save and kernel != _SMALL
-    if save:  # the kernels skip padding and masked rows, and an operator's outputs must repeat
-        whole_tiles = x.shape[0] // _TILE_ROWS if kernel == _DENSE else 0
-        saved.codes[whole_tiles * _TILE_ROWS * weights.enc_bias.numel() :].zero_()
-    kept = saved.codes if save else None, saved.residual if save and with_error else None
-    call("mix_forward", *inputs, x_hat, error if with_error else None, *kept)
-    return x_hat, error, saved
 
 
-def mix_backward(
-    grad_x_hat: Tensor,
-    grad_error: Tensor | None,
-    x: Tensor,
-    alpha: Tensor,
-    charts: Tensor | None,
-    weights: Weights,
-    saved: Saved,
-    relu: bool,
-    need_grad_x: bool,
-    frame: Frame | None = None,
-) -> tuple[Tensor, Tensor, Weights]:
-    _, inputs = mix_inputs(
-        x, alpha, charts, None if charts is None else charts.shape[1], weights, relu, frame
+def mix_forward(call: MixCall) -> MixOutputs:
+    inputs, outputs = _mix_inputs(call), mix_outputs(call)
+    save = call.save and inputs.kernel != SMALL_DIM
+    if save:
+        # An operator's outputs must repeat, so zero the codes that the kernel may skip: those of padding
+        # and of masked rows. Only the dense kernel's whole tiles are sure to be written.
+        written_rows = inputs.rows.n_rows // _TILE_ROWS * _TILE_ROWS if inputs.kernel == DENSE else 0
+        outputs.codes[written_rows * inputs.n_charts * inputs.chart_dim :].zero_()
+    arguments = MixForward(
+        inputs=inputs,
+        x_hat=outputs.x_hat,
+        error=outputs.error if call.with_error else None,
+        codes=outputs.codes if save else None,
+        residual=outputs.residual if save and call.with_error else None,
     )
-    grad_x = torch.empty_like(x) if need_grad_x else x.new_empty(0)
-    grad_alpha, *grads = map(torch.empty_like, (alpha, *weights))
-    given = saved.codes, saved.residual, grad_x_hat, grad_error
-    call("mix_backward", *inputs, *given, grad_x if need_grad_x else None, grad_alpha, *grads)
-    return grad_x, grad_alpha, Weights(*grads)
+    extension.call("mix_forward", arguments)
+    return outputs
+
+
+def mix_backward(call: MixBackwardCall) -> MixGradients:
+    grads = mix_gradients(call)
+    arguments = MixBackward(
+        inputs=_mix_inputs(call.forward),
+        codes=call.codes,
+        residual=call.residual,
+        grad_x_hat=call.grad_x_hat,
+        grad_error=call.grad_error,
+        grad_x=grads.x if call.need_grad_x else None,
+        grad_alpha=grads.alpha,
+        grads=Weights(grads.enc_weight, grads.enc_bias, grads.dec_weight, grads.dec_bias),
+    )
+    extension.call("mix_backward", arguments)
+    return grads

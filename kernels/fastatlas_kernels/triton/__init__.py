@@ -1,13 +1,14 @@
-"""The GPU backend. `gate.py`, `mix.py`, `features.py` and `overlap.py` say which kernels run."""
+"""The GPU backend. `gate.py`, `mix.py`, `features.py` and `overlap.py` say which kernels run.
 
-from fastatlas_kernels.triton.config import INTERPRETED
+`blocks.py` defines the words that the kernels share, and `config.py` their arguments `P` and `T`.
+"""
+
 from fastatlas_kernels.triton.features import features_backward, features_forward
 from fastatlas_kernels.triton.gate import gate_backward, gate_forward
 from fastatlas_kernels.triton.mix import mix_backward, mix_forward, mix_outputs
 from fastatlas_kernels.triton.overlap import overlap_backward, overlap_forward
 
 __all__ = [
-    "INTERPRETED",
     "features_backward",
     "features_forward",
     "gate_backward",

@@ -1,15 +1,15 @@
 """`backward_codes` and `backward_decoder` in one, which recomputes each decoder once and not twice.
 
 A program takes T.charts charts and a slice of the rows. The decoders' gradients for all of D do not fit its
-registers, so it adds each tile to sums of its own in memory, which must fit L2. Whether that traffic costs
-less than the work it saves is for a timing to say: the tile's `chosen` switches it on.
+registers, so it adds each tile to sums of its own in memory, which must fit L2. Only a timing can tell
+whether that traffic costs less than the work it saves, so the tile's `chosen` switches this kernel on.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastatlas_kernels.interface import Weights
+from fastatlas_kernels.interface import MixBackwardCall
 from fastatlas_kernels.triton.backward_codes import add_columns, load_upstream, start_sums, store_sums
 from fastatlas_kernels.triton.blocks import (
     dot,
@@ -27,6 +27,7 @@ _L2_BYTES = 32 << 20  # an H100's 50 MB, less room for the rows that stream thro
 
 
 def is_chosen(problem: Problem, tile: Tile) -> bool:
+    """Whether the tile asks for this kernel, and all programs' float32 sums fit L2."""
     charts = max(tile.programs * tile.charts, problem.n_charts)  # over all slices
     return tile.chosen and 4 * charts * problem.dim * (problem.chart_dim + 1) <= _L2_BYTES
 
@@ -57,71 +58,85 @@ def backward_once_kernel(
     rows, axes = tl.arange(0, T.rows), tl.arange(0, 16)
     tl.assume(count > 0)
     for done in range(0, count, T.rows):
-        origin, live = begin + done, rows < count - done
+        origin, row_valid = begin + done, rows < count - done
         pairs = (origin + rows) * P.n_charts + first_chart
-        g_error = tl.load(grad_error + origin + rows, live, 0.0)[:, None] if P.with_error else 0.0
-        # dz comes without alpha, so that goes on the other side of each sum over rows.
+        g_error = tl.load(grad_error + origin + rows, row_valid, 0.0)[:, None] if P.with_error else 0.0
+        # dz lacks its factor alpha, so alpha goes into the other operand of each sum over rows.
+        # For each chart: the codes, alpha * codes, and alpha padded to the width of a dot.
         factors: tl.tuple = ()
         for i in tl.static_range(CHARTS):
-            wanted = only_if(first_chart + i < P.n_charts, live)
-            code, weight = (
-                load_codes(codes, pairs + i, wanted, P),
-                tl.load(alpha + pairs + i, wanted, 0.0)[:, None],
-            )
+            pair_valid = only_if(first_chart + i < P.n_charts, row_valid)
+            code = load_codes(codes, pairs + i, pair_valid, P)
+            weight = tl.load(alpha + pairs + i, pair_valid, 0.0)[:, None]
             weights = tl.where(axes[None, :] == 0, weight, 0.0).to(code.dtype)
             factors += ((code, (weight * code.to(tl.float32)).to(code.dtype), weights),)
         sums = start_sums(P, T)
 
         for first in tl.range(0, P.dim, T.cols, num_stages=T.stages):
-            cols, inside = span(first, T.cols, P.dim)
+            cols, col_valid = span(first, T.cols, P.dim)
             upstream = load_upstream(
-                grad_x_hat + origin * P.dim, x + origin * P.dim, g_error, rows, live, cols, inside, P
+                grad_x_hat + origin * P.dim, x + origin * P.dim, g_error, rows, row_valid, cols, col_valid, P
             )
             for i in tl.static_range(CHARTS):
                 chart = tl.minimum(first_chart + i, P.n_charts - 1)
                 added, dz = add_columns(
-                    sums[i], factors[i][0], upstream, g_error, dec_weight, dec_bias, chart, cols, inside, P, T
+                    sums[i],
+                    factors[i][0],
+                    upstream,
+                    g_error,
+                    dec_weight,
+                    dec_bias,
+                    chart,
+                    cols,
+                    col_valid,
+                    P,
+                    T,
                 )
                 sums = put(sums, i, added)
                 slot = (tl.program_id(1).to(tl.int64) * P.n_charts + chart) * P.dim
-                own = only_if(first_chart + i < P.n_charts, inside)
+                slot_valid = only_if(first_chart + i < P.n_charts, col_valid)
                 weight_sums, bias_sums = grad_weight + slot * P.chart_dim, grad_bias + slot
-                weight_sum = dot(tl.trans(dz), factors[i][1], None, P, T) + load_codes(
-                    weight_sums, cols, own, P
-                )
-                store_codes(weight_sums, cols, own, weight_sum, P)
+                weight_sum = dot(tl.trans(dz), factors[i][1], None, P, T)
+                weight_sum += load_codes(weight_sums, cols, slot_valid, P)
+                store_codes(weight_sums, cols, slot_valid, weight_sum, P)
                 bias_sum = dot(tl.trans(dz), factors[i][2], None, P, T)
-                bias_sum += load_tile(bias_sums, 1, cols, own, axes, axes == 0)
-                store_tile(bias_sums, 1, cols, own, axes, axes == 0, bias_sum)
+                bias_sum += load_tile(bias_sums, 1, cols, slot_valid, axes, axes == 0)
+                store_tile(bias_sums, 1, cols, slot_valid, axes, axes == 0, bias_sum)
 
         for i in tl.static_range(CHARTS):
-            wanted = only_if(first_chart + i < P.n_charts, live)
-            store_sums(sums[i], g_error, alpha, codes, grad_alpha, grad_codes, pairs + i, wanted, P, T)
+            pair_valid = only_if(first_chart + i < P.n_charts, row_valid)
+            store_sums(sums[i], g_error, alpha, codes, grad_alpha, grad_codes, pairs + i, pair_valid, P, T)
         tl.debug_barrier()  # in the next tile, a thread may read sums that another wrote
 
 
 def backward_once(
-    grad_x_hat: Tensor,
-    grad_error: Tensor | None,
-    x: Tensor,
-    alpha: Tensor,
-    codes: Tensor,
-    weights: Weights,
-    problem: Problem,
-    tile: Tile,
+    call: MixBackwardCall, problem: Problem, tile: Tile
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """What `backward_codes` returns, then what `backward_decoder` does."""
-    n_rows, groups = x.shape[0], cdiv(problem.n_charts, tile.charts)
+    """The gradients of alpha and of the codes, then those of dec_weight and dec_bias for each slice."""
+    forward, alpha = call.forward, call.forward.alpha
+    n_rows, groups = len(alpha), cdiv(problem.n_charts, tile.charts)
     length = slice_rows(n_rows, groups, tile, tile.rows)
     n_slices = cdiv(n_rows, length)
-    grads = (
-        alpha.new_empty(alpha.shape),
-        codes.new_empty(codes.shape),
-        alpha.new_zeros(n_slices, *weights.dec_weight.shape),
-        alpha.new_zeros(n_slices, *weights.dec_bias.shape),
-    )
+    grad_alpha = alpha.new_empty(alpha.shape)
+    grad_codes = call.codes.new_empty(call.codes.shape)
+    grad_weight = alpha.new_zeros(n_slices, problem.n_charts, problem.dim, problem.chart_dim)
+    grad_bias = alpha.new_zeros(n_slices, problem.n_charts, problem.dim)
     backward_once_kernel[groups, n_slices](
-        grad_x_hat, grad_error, x, alpha, codes, weights.dec_weight, weights.dec_bias, *grads, n_rows, length,
-        problem, tile, **tile.options,
-    )  # fmt: skip
-    return grads
+        call.grad_x_hat,
+        call.grad_error,
+        forward.x,
+        alpha,
+        call.codes,
+        forward.dec_weight,
+        forward.dec_bias,
+        grad_alpha,
+        grad_codes,
+        grad_weight,
+        grad_bias,
+        n_rows,
+        length,
+        problem,
+        tile,
+        **tile.options,
+    )
+    return grad_alpha, grad_codes, grad_weight, grad_bias

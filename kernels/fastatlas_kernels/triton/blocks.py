@@ -1,7 +1,10 @@
 """Device functions that the dense and the routed kernels share.
 
-A *pair* is one row in one chart, numbered by its place in alpha: `row * P.width + column`. Rows and pairs
-are int64 vectors, and `live` marks the ones that exist. What is not live is read as zero.
+A *pair* is one row in one chart. It is numbered by its index in alpha: `row * P.width + column`.
+A *code* is an encoder's output. A *slice* is a range of rows over which one program takes a partial sum.
+
+Rows and pairs are int64 vectors. A mask named `*_valid` marks the indices that lie within bounds, and the
+others are read as zero. `counted` marks the valid rows that the user's own mask lets count.
 """
 
 from typing import NamedTuple
@@ -55,7 +58,10 @@ def _strips(values: tl.tensor) -> tl.tuple:
 def add_products(
     parts: tl.tensor, a: tl.tensor, b: tl.tensor, only_positive: tl.constexpr = False
 ) -> tl.tensor:
-    """`parts` [rows, 8], whose row sums gain those of a * b [rows, cols]: one FMA each, across no lanes."""
+    """Add a * b [rows, cols] into `parts` [rows, 8], which holds each row's sum in 8 parts.
+
+    That takes one multiply-add for each element, and no exchange between threads.
+    """
     left, right = _strips(a), _strips(b)
     for i in tl.static_range(len(left)):
         added = parts + left[i] * right[i]
@@ -94,11 +100,11 @@ def load_tile(
     matrix: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
-    live: tl.tensor,
+    row_valid: tl.tensor,
     cols: tl.tensor,
-    inside: tl.tensor,
+    col_valid: tl.tensor,
 ) -> tl.tensor:
-    mask = live[:, None] & inside[None, :]
+    mask = row_valid[:, None] & col_valid[None, :]
     return tl.load(matrix + rows[:, None] * stride + cols[None, :], mask, 0.0)
 
 
@@ -107,18 +113,18 @@ def store_tile(
     matrix: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
-    live: tl.tensor,
+    row_valid: tl.tensor,
     cols: tl.tensor,
-    inside: tl.tensor,
+    col_valid: tl.tensor,
     value: tl.tensor,
 ) -> None:
-    tl.store(matrix + rows[:, None] * stride + cols[None, :], value, live[:, None] & inside[None, :])
+    tl.store(matrix + rows[:, None] * stride + cols[None, :], value, row_valid[:, None] & col_valid[None, :])
 
 
 @triton.jit
-def counted_rows(mask: tl.tensor, rows: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """The live rows that `mask`, which may be None, lets count."""
-    return live if mask is None else live & (tl.load(mask + rows, live, 0) != 0)
+def counted_rows(mask: tl.tensor, rows: tl.tensor, row_valid: tl.tensor) -> tl.tensor:
+    """The valid rows that `mask`, which may be None, lets count."""
+    return row_valid if mask is None else row_valid & (tl.load(mask + rows, row_valid, 0) != 0)
 
 
 @triton.jit
@@ -129,45 +135,45 @@ def load_framed(
     rows: tl.tensor,
     counted: tl.tensor,
     cols: tl.tensor,
-    inside: tl.tensor,
+    col_valid: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tensor:
     """(x - origin) / scale in float32, and zeros for the rows that don't count."""
-    tile = load_tile(x, P.dim, rows, counted, cols, inside).to(tl.float32)
+    tile = load_tile(x, P.dim, rows, counted, cols, col_valid).to(tl.float32)
     if origin is not None:
-        tile = (tile - tl.load(origin + cols, inside, 0.0)[None, :]) * (1 / tl.load(scale))
+        tile = (tile - tl.load(origin + cols, col_valid, 0.0)[None, :]) * (1 / tl.load(scale))
         tile = tl.where(counted[:, None], tile, 0.0)
     return tile
 
 
 @triton.jit
-def load_codes(codes: tl.tensor, rows: tl.tensor, live: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def load_codes(codes: tl.tensor, rows: tl.tensor, row_valid: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """Rows of a [..., d] array, padded with zeros to a width that a dot takes."""
-    axes, inside = span(0, P.padded_chart_dim, P.chart_dim)
-    return load_tile(codes, P.chart_dim, rows, live, axes, inside)
+    axes, axis_valid = span(0, P.padded_chart_dim, P.chart_dim)
+    return load_tile(codes, P.chart_dim, rows, row_valid, axes, axis_valid)
 
 
 @triton.jit
 def store_codes(
-    codes: tl.tensor, rows: tl.tensor, live: tl.tensor, value: tl.tensor, P: tl.constexpr
+    codes: tl.tensor, rows: tl.tensor, row_valid: tl.tensor, value: tl.tensor, P: tl.constexpr
 ) -> None:
-    axes, inside = span(0, P.padded_chart_dim, P.chart_dim)
-    store_tile(codes, P.chart_dim, rows, live, axes, inside, value)
+    axes, axis_valid = span(0, P.padded_chart_dim, P.chart_dim)
+    store_tile(codes, P.chart_dim, rows, row_valid, axes, axis_valid, value)
 
 
 @triton.jit
 def load_decoder(
-    dec_weight: tl.tensor, chart: tl.tensor, cols: tl.tensor, inside: tl.tensor, P: tl.constexpr
+    dec_weight: tl.tensor, chart: tl.tensor, cols: tl.tensor, col_valid: tl.tensor, P: tl.constexpr
 ) -> tl.tensor:
     """[cols, padded d] of one chart's decoder."""
-    return load_codes(dec_weight + tl.cast(chart, tl.int64) * (P.dim * P.chart_dim), cols, inside, P)
+    return load_codes(dec_weight + tl.cast(chart, tl.int64) * (P.dim * P.chart_dim), cols, col_valid, P)
 
 
 @triton.jit
-def load_padded_bias(bias: tl.tensor, cols: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def load_padded_bias(bias: tl.tensor, cols: tl.tensor, col_valid: tl.tensor) -> tl.tensor:
     """[16, cols] for a dot: the bias, above rows of zeros."""
     axes = tl.arange(0, 16)
-    return load_tile(bias, 0, axes, axes == 0, cols, inside)
+    return load_tile(bias, 0, axes, axes == 0, cols, col_valid)
 
 
 @triton.jit
@@ -176,7 +182,7 @@ def preactivation(
     decoder: tl.tensor,  # [cols, padded d]
     bias: tl.tensor,  # the chart's [D]
     cols: tl.tensor,
-    inside: tl.tensor,
+    col_valid: tl.tensor,
     P: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
@@ -184,26 +190,27 @@ def preactivation(
     z = dot(code, tl.trans(decoder), None, P, T)
     if T.bias_by_dot:
         # At small d the tensor cores wait for the elementwise work, so they add the bias: ones @ [bd; 0].
-        padded = load_padded_bias(bias, cols, inside).to(code.dtype)
+        padded = load_padded_bias(bias, cols, col_valid).to(code.dtype)
         z = dot(tl.full((T.rows, 16), 1.0, code.dtype), padded, z, P, T)
     else:
-        z += tl.load(bias + cols, inside, 0.0).to(tl.float32)[None, :]
+        z += tl.load(bias + cols, col_valid, 0.0).to(tl.float32)[None, :]
     return z
 
 
 @triton.jit
 def output_grad(y: tl.tensor, g: tl.tensor, x: tl.tensor, g_error: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """The gradient of a chart's output y, short of its factor alpha."""
+    """The gradient of a chart's output y, without its factor alpha."""
     return g + (2 * g_error) * (y - x) if P.with_error else g
 
 
-class Exit(NamedTuple):
-    """What takes a kernel's results out of a layer's frame.
+class OutputFrame(NamedTuple):
+    """What a forward kernel needs to convert its results from a layer's frame to the data's units.
 
-    No frame is `Exit()` and not None, since Triton 3.6 cannot compare a tuple that holds a None.
+    A call without a frame passes `OutputFrame()`, not None, since Triton 3.6 cannot compare a tuple with
+    None if the tuple itself holds a None.
     """
 
-    x: Tensor | None = None  # as it came, for the masked rows
+    x: Tensor | None = None  # in the data's units: a masked row is copied from here
     mask: Tensor | None = None
     shift: Tensor | None = None
     scale: Tensor | None = None
@@ -214,19 +221,18 @@ def in_data_units(
     mixture: tl.tensor,
     frame: tl.tuple,
     rows: tl.tensor,
-    live: tl.tensor,
+    row_valid: tl.tensor,
     cols: tl.tensor,
-    inside: tl.tensor,
+    col_valid: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tensor:
     """x_hat, for rows and columns that broadcast to the mixture's shape."""
     if frame.scale is not None:
-        mixture = mixture * tl.load(frame.scale) + tl.load(frame.shift + cols, inside, 0.0)
+        mixture = mixture * tl.load(frame.scale) + tl.load(frame.shift + cols, col_valid, 0.0)
         if frame.mask is not None:
-            passes = live & ~counted_rows(frame.mask, rows, live)
-            mixture = tl.where(
-                passes, tl.load(frame.x + rows * P.dim + cols, passes & inside, 0.0).to(tl.float32), mixture
-            )
+            is_masked = row_valid & ~counted_rows(frame.mask, rows, row_valid)
+            unchanged = tl.load(frame.x + rows * P.dim + cols, is_masked & col_valid, 0.0).to(tl.float32)
+            mixture = tl.where(is_masked, unchanged, mixture)
     return mixture
 
 
@@ -241,18 +247,20 @@ def store_mixture(
     frame: tl.tuple,
     residual: tl.tensor,  # or None
     rows: tl.tensor,
-    live: tl.tensor,
+    row_valid: tl.tensor,
     cols: tl.tensor,
-    inside: tl.tensor,
+    col_valid: tl.tensor,
     mixture: tl.tensor,
-    mass: tl.tensor,  # each row's sum of alpha
+    alpha_sum: tl.tensor,  # each row's sum of alpha
     x: tl.tensor,
     P: tl.constexpr,
 ) -> None:
-    result = in_data_units(mixture, frame, rows[:, None], live[:, None], cols[None, :], inside[None, :], P)
-    store_tile(x_hat, P.dim, rows, live, cols, inside, result)
+    result = in_data_units(
+        mixture, frame, rows[:, None], row_valid[:, None], cols[None, :], col_valid[None, :], P
+    )
+    store_tile(x_hat, P.dim, rows, row_valid, cols, col_valid, result)
     if residual is not None:
-        store_tile(residual, P.dim, rows, live, cols, inside, mixture - mass[:, None] * x)
+        store_tile(residual, P.dim, rows, row_valid, cols, col_valid, mixture - alpha_sum[:, None] * x)
 
 
 @triton.jit

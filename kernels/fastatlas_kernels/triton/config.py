@@ -26,6 +26,8 @@ FEW_ROWS = 32
 
 
 class Problem(NamedTuple):
+    """The sizes and the options of a call."""
+
     dim: int  # D
     n_charts: int  # m
     chart_dim: int  # d
@@ -39,6 +41,8 @@ class Problem(NamedTuple):
 
 
 class Tile(NamedTuple):
+    """How a kernel divides its work among programs, and how it is compiled."""
+
     rows: int = 1
     cols: int = 1  # columns of D; in the overlap kernels, charts
     units: int = 1  # encoder outputs
@@ -46,10 +50,9 @@ class Tile(NamedTuple):
     charts: int = 1  # charts that share one load of the rows
     warps: int = 4
     stages: int = 3
-    bias_by_dot: bool = False
-    ahead: bool = False  # on sm_90, forward starts a chart's dot before the last one's elementwise work
+    bias_by_dot: bool = False  # the tensor cores add the decoder's bias, and sum its gradient
     split: bool = False  # a float32 dot is three TF32 products of its operands' halves
-    chosen: bool = False  # of a kernel that stands in for others: whether it does
+    chosen: bool = False  # whether to run this kernel in place of the ones that it fuses
     programs: int = 1  # the grid that fills the GPU: work is split further only to reach it
 
     @property
@@ -141,7 +144,7 @@ def tile_for(kernel: str, problem: Problem) -> Tile:
 
 @contextlib.contextmanager
 def using_tiles(entries: Mapping[str, Tile]) -> Iterator[None]:
-    """Lay entries over the current device's table, as a sweep or a test does."""
+    """Override some entries of the current device's table, as a sweep or a test does."""
     tiles = table(architecture())
     before = dict(tiles)
     tiles.update(entries)

@@ -1,7 +1,8 @@
-"""Into a layer's frame, in one launch: the rows, and the charts with their origins folded into the biases.
+"""Moves a call into a layer's frame, in one launch.
 
-The products then take both straight from memory to the tensor cores, in the frame's dtype. A routed call
-folds only the charts that have rows, and leaves the others unwritten.
+The first programs fold each chart's origins into its biases, and the others shift and scale the rows.
+The products then take both straight from memory to the tensor cores, in the frame's dtype.
+A routed call folds only the charts that have rows, and leaves the others unwritten.
 """
 
 import torch
@@ -9,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastatlas_kernels.interface import Frame, Weights
+from fastatlas_kernels.interface import MixCall
 from fastatlas_kernels.triton.blocks import counted_rows, load_framed, load_tile, row_span, span, store_tile
 from fastatlas_kernels.triton.config import Problem, Tile, cdiv, power_of_two, tile_for
 
-_BLOCK = 2048  # weights at a time
+_BLOCK = 2048  # the weights that a program holds at once: more takes registers, fewer takes more steps
 
 
 def chart_blocks(problem: Problem, tile: Tile) -> tuple[int, tuple[int, int], tuple[int, int]]:
@@ -38,18 +39,20 @@ def _fold(
     PIECES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """folded = bias - weight @ origin, for this program's share of one chart's outputs."""
     for first_out in range(piece * BLOCK[0], OUTS, PIECES * BLOCK[0]):
-        outs, wanted = span(first_out, BLOCK[0], OUTS)
+        outs, out_valid = span(first_out, BLOCK[0], OUTS)
         units = chart * OUTS + outs
         total = tl.full((BLOCK[0], BLOCK[1]), 0, tl.float32)
         for first_in in range(0, INS, BLOCK[1]):
-            ins, inside = span(first_in, BLOCK[1], INS)
-            block = load_tile(weight, INS, units, wanted, ins, inside)
+            ins, in_valid = span(first_in, BLOCK[1], INS)
+            block = load_tile(weight, INS, units, out_valid, ins, in_valid)
             if cast is not None:
                 block = block.to(cast.dtype.element_ty)
-                store_tile(cast, INS, units, wanted, ins, inside, block)
-            total += block.to(tl.float32) * tl.load(origin + chart * INS + ins, inside, 0.0)[None, :]
-        tl.store(folded + units, tl.load(bias + units, wanted, 0.0).to(tl.float32) - tl.sum(total, 1), wanted)
+                store_tile(cast, INS, units, out_valid, ins, in_valid, block)
+            total += block.to(tl.float32) * tl.load(origin + chart * INS + ins, in_valid, 0.0)[None, :]
+        unfolded = tl.load(bias + units, out_valid, 0.0).to(tl.float32)
+        tl.store(folded + units, unfolded - tl.sum(total, 1), out_valid)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -60,16 +63,19 @@ def enter_kernel(
     scale: tl.tensor,
     grad: tl.tensor,  # [N, D], or None
     plan: tl.tensor,  # or None
-    weights: tl.tuple,
+    weights: tl.tuple,  # `Weights`
     row_origin: tl.tensor,  # [m, D]
     code_origin: tl.tensor,  # [m, d]
     framed: tl.tensor,  # out: [N, D]
     masked_grad: tl.tensor,  # out: [N, D], or None
-    folded: tl.tuple,  # out: as the weights
+    cast_enc_weight: tl.tensor,  # out: [m, d, D], or None
+    folded_enc_bias: tl.tensor,  # out: [m, d]
+    cast_dec_weight: tl.tensor,  # out: [m, D, d], or None
+    folded_dec_bias: tl.tensor,  # out: [m, D]
     n_rows: tl.tensor,
     P: tl.constexpr,
     T: tl.constexpr,
-    PIECES: tl.constexpr,
+    PIECES: tl.constexpr,  # these three come from `chart_blocks`
     ENCODER: tl.constexpr,
     DECODER: tl.constexpr,
 ) -> None:
@@ -80,11 +86,11 @@ def enter_kernel(
             if tl.load(plan + chart) == tl.load(plan + chart + 1):
                 return
         _fold(
-            weights[0],
-            weights[1],
+            weights.enc_weight,
+            weights.enc_bias,
             row_origin,
-            folded[0],
-            folded[1],
+            cast_enc_weight,
+            folded_enc_bias,
             chart,
             piece,
             P.chart_dim,
@@ -93,11 +99,11 @@ def enter_kernel(
             ENCODER,
         )
         _fold(
-            weights[2],
-            weights[3],
+            weights.dec_weight,
+            weights.dec_bias,
             code_origin,
-            folded[2],
-            folded[3],
+            cast_dec_weight,
+            folded_dec_bias,
             chart,
             piece,
             P.dim,
@@ -108,42 +114,59 @@ def enter_kernel(
     else:
         program -= P.n_charts * PIECES
         blocks = tl.cdiv(P.dim, T.cols)
-        rows, live = row_span(program // blocks, n_rows, T.rows)
-        cols, inside = span(program % blocks * T.cols, T.cols, P.dim)
-        counted = counted_rows(mask, rows, live)
-        store_tile(
-            framed,
-            P.dim,
-            rows,
-            live,
-            cols,
-            inside,
-            load_framed(x, shift, scale, rows, counted, cols, inside, P),
-        )
+        rows, row_valid = row_span(program // blocks, n_rows, T.rows)
+        cols, col_valid = span(program % blocks * T.cols, T.cols, P.dim)
+        counted = counted_rows(mask, rows, row_valid)
+        tile = load_framed(x, shift, scale, rows, counted, cols, col_valid, P)
+        store_tile(framed, P.dim, rows, row_valid, cols, col_valid, tile)
         if grad is not None:
-            kept = load_tile(grad, P.dim, rows, counted, cols, inside)
-            store_tile(masked_grad, P.dim, rows, live, cols, inside, kept)
+            zeroed = load_tile(grad, P.dim, rows, counted, cols, col_valid)
+            store_tile(masked_grad, P.dim, rows, row_valid, cols, col_valid, zeroed)
 
 
 def enter(
-    x: Tensor, grad: Tensor | None, plan: Tensor | None, weights: Weights, frame: Frame, problem: Problem
-) -> tuple[Tensor, Tensor | None, Weights]:
-    """x in the frame, `grad` with its masked rows zeroed (None with no mask), and the folded weights."""
-    n_rows, tile = x.shape[0], tile_for("frame", problem)
-    framed = x.new_empty(x.shape, dtype=frame.dtype)
-    masked_grad = None if grad is None or frame.mask is None else grad.new_empty(grad.shape)
-    # The dense kernels may hand the decoders' bias to the tensor cores. Otherwise a bias keeps its digits.
-    dtypes = frame.dtype, torch.float32, frame.dtype, torch.float32 if problem.routed else frame.dtype
-    folded = tuple(
-        None if weight.ndim == 3 and weight.dtype == dtype else weight.new_empty(weight.shape, dtype=dtype)
-        for weight, dtype in zip(weights, dtypes, strict=True)
-    )
-    pieces, *blocks = chart_blocks(problem, tile)
+    call: MixCall, grad: Tensor | None, plan: Tensor | None, problem: Problem
+) -> tuple[MixCall, Tensor | None]:
+    """The call in the frame's coordinates, and `grad` with its masked rows zeroed (None with no mask)."""
+    n_rows, tile, dtype = len(call.x), tile_for("frame", problem), call.dtype
+    empty = call.x.new_empty
+    framed = empty(call.x.shape, dtype=dtype)
+    masked_grad = None if grad is None or call.mask is None else grad.new_empty(grad.shape)
+    # The matrices are copied only to cast them.
+    must_cast = call.enc_weight.dtype != dtype
+    enc_weight = empty(call.enc_weight.shape, dtype=dtype) if must_cast else call.enc_weight
+    dec_weight = empty(call.dec_weight.shape, dtype=dtype) if must_cast else call.dec_weight
+    # The biases stay in float32, except that the dense kernels may hand the decoders' to the tensor cores.
+    enc_bias = empty(call.enc_bias.shape, dtype=torch.float32)
+    dec_bias = empty(call.dec_bias.shape, dtype=torch.float32 if problem.routed else dtype)
+
+    pieces, encoder_block, decoder_block = chart_blocks(problem, tile)
     programs = problem.n_charts * pieces + cdiv(n_rows, tile.rows) * cdiv(problem.dim, tile.cols)
     enter_kernel[(programs,)](
-        x, frame.mask, frame.shift, frame.scale, None if masked_grad is None else grad, plan, tuple(weights),
-        frame.row_origin, frame.code_origin, framed, masked_grad, folded, n_rows, problem, tile, pieces,
-        *blocks, **tile.options,
-    )  # fmt: skip
-    given = (weight if new is None else new for weight, new in zip(weights, folded, strict=True))
-    return framed, masked_grad, Weights(*given)
+        call.x,
+        call.mask,
+        call.shift,
+        call.scale,
+        None if masked_grad is None else grad,
+        plan,
+        call.weights,
+        call.row_origin,
+        call.code_origin,
+        framed,
+        masked_grad,
+        enc_weight if must_cast else None,
+        enc_bias,
+        dec_weight if must_cast else None,
+        dec_bias,
+        n_rows,
+        problem,
+        tile,
+        pieces,
+        encoder_block,
+        decoder_block,
+        **tile.options,
+    )
+    in_frame = call._replace(
+        x=framed, enc_weight=enc_weight, enc_bias=enc_bias, dec_weight=dec_weight, dec_bias=dec_bias
+    )
+    return in_frame, masked_grad

@@ -1,14 +1,15 @@
-"""Gradients out of a layer's frame, in one launch.
+"""Moves the gradients out of a layer's frame, in one launch.
 
 The backward kernels took x_hat's gradient as it came, without the factor `scale`, which could overflow
-float16. x's gradient is right without it, and the weights' get it here, along with the origins' share.
+float16. x's gradient is right without it. The weights' gradients get it here, and also the terms that come
+from folding the origins into the biases.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastatlas_kernels.interface import Frame, Weights
+from fastatlas_kernels.interface import MixBackwardCall, MixGradients, Weights
 from fastatlas_kernels.triton.blocks import counted_rows, load_tile, row_span, span, store_tile
 from fastatlas_kernels.triton.config import Problem, cdiv, tile_for
 from fastatlas_kernels.triton.frame_enter import chart_blocks
@@ -29,35 +30,36 @@ def _unfold(
     PIECES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """The backward pass of `_fold` in frame_enter.py, times the scale."""
     for first_out in range(piece * BLOCK[0], OUTS, PIECES * BLOCK[0]):
-        outs, wanted = span(first_out, BLOCK[0], OUTS)
+        outs, out_valid = span(first_out, BLOCK[0], OUTS)
         units = chart * OUTS + outs
-        bias = tl.load(folded_bias + units, wanted, 0.0).to(tl.float32)
-        tl.store(grad_bias + units, scale * bias, wanted)
+        bias = tl.load(folded_bias + units, out_valid, 0.0).to(tl.float32)
+        tl.store(grad_bias + units, scale * bias, out_valid)
         for first_in in range(0, INS, BLOCK[1]):
-            ins, inside = span(first_in, BLOCK[1], INS)
-            block = load_tile(folded_weight, INS, units, wanted, ins, inside).to(tl.float32)
-            block -= bias[:, None] * tl.load(origin + chart * INS + ins, inside, 0.0)[None, :]
-            store_tile(grad_weight, INS, units, wanted, ins, inside, scale * block)
+            ins, in_valid = span(first_in, BLOCK[1], INS)
+            block = load_tile(folded_weight, INS, units, out_valid, ins, in_valid).to(tl.float32)
+            block -= bias[:, None] * tl.load(origin + chart * INS + ins, in_valid, 0.0)[None, :]
+            store_tile(grad_weight, INS, units, out_valid, ins, in_valid, scale * block)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def leave_kernel(
-    grad_framed: tl.tensor,  # [N, D], less the chart error's direct term
+    grad_framed: tl.tensor,  # [N, D], without the chart error's direct term
     grad_x_hat: tl.tensor,  # [N, D]
     grad_error: tl.tensor,  # [N], or None
     residual: tl.tensor,  # [N, D]
     mask: tl.tensor,  # [N], or None
     scale: tl.tensor,
-    folded: tl.tuple,  # the gradients of the folded weights
+    folded: tl.tuple,  # `Weights`: the gradients of the folded weights
     row_origin: tl.tensor,  # [m, D]
     code_origin: tl.tensor,  # [m, d]
     grad_x: tl.tensor,  # out: [N, D], and may be grad_framed
-    grads: tl.tuple,  # out: as the weights
+    grads: tl.tuple,  # out: `Weights`
     n_rows: tl.tensor,
     P: tl.constexpr,
     T: tl.constexpr,
-    PIECES: tl.constexpr,
+    PIECES: tl.constexpr,  # these three come from `chart_blocks`
     ENCODER: tl.constexpr,
     DECODER: tl.constexpr,
 ) -> None:
@@ -65,11 +67,11 @@ def leave_kernel(
     if program < P.n_charts * PIECES:
         chart, piece, factor = (program // PIECES).to(tl.int64), program % PIECES, tl.load(scale)
         _unfold(
-            folded[0],
-            folded[1],
+            folded.enc_weight,
+            folded.enc_bias,
             row_origin,
-            grads[0],
-            grads[1],
+            grads.enc_weight,
+            grads.enc_bias,
             factor,
             chart,
             piece,
@@ -79,11 +81,11 @@ def leave_kernel(
             ENCODER,
         )
         _unfold(
-            folded[2],
-            folded[3],
+            folded.dec_weight,
+            folded.dec_bias,
             code_origin,
-            grads[2],
-            grads[3],
+            grads.dec_weight,
+            grads.dec_bias,
             factor,
             chart,
             piece,
@@ -95,43 +97,65 @@ def leave_kernel(
     else:
         program -= P.n_charts * PIECES
         blocks = tl.cdiv(P.dim, T.cols)
-        rows, live = row_span(program // blocks, n_rows, T.rows)
-        cols, inside = span(program % blocks * T.cols, T.cols, P.dim)
-        counted = counted_rows(mask, rows, live)
-        grad = load_tile(grad_framed, P.dim, rows, counted, cols, inside).to(tl.float32)
+        rows, row_valid = row_span(program // blocks, n_rows, T.rows)
+        cols, col_valid = span(program % blocks * T.cols, T.cols, P.dim)
+        counted = counted_rows(mask, rows, row_valid)
+        grad = load_tile(grad_framed, P.dim, rows, counted, cols, col_valid).to(tl.float32)
         if grad_error is not None:
-            pull = 2 * tl.load(grad_error + rows, counted, 0.0)[:, None]
-            grad -= pull * load_tile(residual, P.dim, rows, counted, cols, inside).to(tl.float32)
+            error_factor = 2 * tl.load(grad_error + rows, counted, 0.0)[:, None]
+            grad -= error_factor * load_tile(residual, P.dim, rows, counted, cols, col_valid).to(tl.float32)
         if mask is not None:
-            grad += load_tile(grad_x_hat, P.dim, rows, live & ~counted, cols, inside).to(tl.float32)
-        store_tile(grad_x, P.dim, rows, live, cols, inside, grad)
+            grad += load_tile(grad_x_hat, P.dim, rows, row_valid & ~counted, cols, col_valid).to(tl.float32)
+        store_tile(grad_x, P.dim, rows, row_valid, cols, col_valid, grad)
 
 
 def leave(
-    grad_framed: Tensor,
-    grad_x_hat: Tensor,
-    grad_error: Tensor | None,
-    residual: Tensor,
-    folded: Weights,
-    x: Tensor,
-    weights: Weights,
-    frame: Frame,
-    problem: Problem,
-) -> tuple[Tensor, Weights]:
-    """The gradients of x and the weights. `grad_framed` and `folded` may be overwritten."""
-    tile = tile_for("frame", problem)
-    grad_x = grad_framed if grad_framed.dtype == x.dtype else x.new_empty(grad_framed.shape)
-    grads = tuple(
-        grad if weight.ndim == 3 and weight.dtype == grad.dtype else weight.new_empty(weight.shape)
-        for weight, grad in zip(weights, folded, strict=True)
+    call: MixBackwardCall, grad_error: Tensor | None, in_frame: MixGradients, problem: Problem
+) -> MixGradients:
+    """The gradients of the call's own tensors, from those `in_frame`, which may be overwritten.
+
+    `grad_error` is the call's, masked and multiplied by the scale.
+    """
+    forward, tile = call.forward, tile_for("frame", problem)
+    folded = Weights(in_frame.enc_weight, in_frame.enc_bias, in_frame.dec_weight, in_frame.dec_bias)
+    grad_x = _with_dtype_of(in_frame.x, forward.x)
+    # A bias is never updated in place, since the matrix's gradient is computed from it.
+    grads = Weights(
+        enc_weight=_with_dtype_of(folded.enc_weight, forward.enc_weight),
+        enc_bias=forward.enc_bias.new_empty(forward.enc_bias.shape),
+        dec_weight=_with_dtype_of(folded.dec_weight, forward.dec_weight),
+        dec_bias=forward.dec_bias.new_empty(forward.dec_bias.shape),
     )
-    is_final = grad_x is grad_framed and grad_error is None and frame.mask is None
-    n_rows = 0 if is_final else grad_x.shape[0]
-    pieces, *blocks = chart_blocks(problem, tile)
+    grad_x_is_final = grad_x is in_frame.x and grad_error is None and forward.mask is None
+    n_rows = 0 if grad_x_is_final else len(grad_x)
+
+    pieces, encoder_block, decoder_block = chart_blocks(problem, tile)
     programs = problem.n_charts * pieces + cdiv(n_rows, tile.rows) * cdiv(problem.dim, tile.cols)
     leave_kernel[(programs,)](
-        grad_framed, grad_x_hat, grad_error, residual, frame.mask, frame.scale, tuple(folded),
-        frame.row_origin, frame.code_origin, grad_x, grads, n_rows, problem, tile, pieces, *blocks,
+        in_frame.x,
+        call.grad_x_hat,
+        grad_error,
+        call.residual,
+        forward.mask,
+        forward.scale,
+        folded,
+        forward.row_origin,
+        forward.code_origin,
+        grad_x,
+        grads,
+        n_rows,
+        problem,
+        tile,
+        pieces,
+        encoder_block,
+        decoder_block,
         **tile.options,
-    )  # fmt: skip
-    return grad_x, Weights(*grads)
+    )
+    return MixGradients(
+        grad_x, in_frame.alpha, grads.enc_weight, grads.enc_bias, grads.dec_weight, grads.dec_bias
+    )
+
+
+def _with_dtype_of(grad: Tensor, tensor: Tensor) -> Tensor:
+    """Where to write the final gradient: over `grad` if that has the right dtype, or else to new memory."""
+    return grad if grad.dtype == tensor.dtype else tensor.new_empty(grad.shape)

@@ -10,24 +10,13 @@ _NEGLIGIBLE = tl.constexpr(NEGLIGIBLE_LOGIT)
 
 
 @triton.jit
-def copy_rows(
-    x: tl.tensor, kept_x: tl.tensor, rows: tl.tensor, live: tl.tensor, P: tl.constexpr, T: tl.constexpr
-) -> None:
-    """Nothing if `kept_x` is None. The logits then find these rows in L2."""
-    if kept_x is not None:
-        for first in range(0, P.dim, 2 * T.depth):
-            cols, inside = span(first, 2 * T.depth, P.dim)
-            store_tile(kept_x, P.dim, rows, live, cols, inside, load_tile(x, P.dim, rows, live, cols, inside))
-
-
-@triton.jit
 def find_logits(
     x: tl.tensor,
     gate: tl.tuple,
     rows: tl.tensor,
     counted: tl.tensor,
     charts: tl.tensor,
-    exists: tl.tensor,
+    chart_valid: tl.tensor,
     P: tl.constexpr,
     T: tl.constexpr,
 ) -> tl.tensor:
@@ -35,16 +24,16 @@ def find_logits(
     logits = tl.full((T.rows, T.units), 0, tl.float32)
     squares = tl.full((T.units, T.depth), 0, tl.float32)
     for first in range(0, P.dim, T.depth):
-        cols, inside = span(first, T.depth, P.dim)
-        framed = load_framed(x, gate.centre, gate.scale, rows, counted, cols, inside, P)
-        weight = load_tile(gate.weight, P.dim, charts, exists, cols, inside).to(tl.float32)
+        cols, col_valid = span(first, T.depth, P.dim)
+        framed = load_framed(x, gate.centre, gate.scale, rows, counted, cols, col_valid, P)
+        weight = load_tile(gate.weight, P.dim, charts, chart_valid, cols, col_valid).to(tl.float32)
         logits = tl.dot(framed, tl.trans(weight), logits, input_precision=P.precision)
         if gate.temperature is not None:
             squares += weight * weight
     if gate.temperature is not None:
         logits = (2 * logits - tl.sum(squares, 1)[None, :]) * (1 / tl.load(gate.temperature))
     if gate.bias is not None:
-        logits += tl.load(gate.bias + charts, exists, 0.0).to(tl.float32)[None, :]
+        logits += tl.load(gate.bias + charts, chart_valid, 0.0).to(tl.float32)[None, :]
     return logits
 
 
@@ -52,15 +41,15 @@ def find_logits(
 def _exponentials(
     alpha: tl.tensor,
     rows: tl.tensor,
-    live: tl.tensor,
+    row_valid: tl.tensor,
     slots: tl.tensor,
-    exists: tl.tensor,
-    most: tl.tensor,
+    slot_valid: tl.tensor,
+    largest: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tuple:
-    """exp(l) and l exp(l), for l the logits less their row's largest."""
-    logits = load_tile(alpha, P.width, rows, live, slots, exists) - most[:, None]
-    negligible = (logits <= _NEGLIGIBLE) | ~exists[None, :]
+    """exp(l) and l exp(l), where l is a logit minus its row's largest."""
+    logits = load_tile(alpha, P.width, rows, row_valid, slots, slot_valid) - largest[:, None]
+    negligible = (logits <= _NEGLIGIBLE) | ~slot_valid[None, :]
     weights = tl.where(negligible, 0.0, tl.exp(logits))
     return weights, tl.where(negligible, 0.0, weights * logits)
 
@@ -70,28 +59,28 @@ def softmax_in_place(
     alpha: tl.tensor,  # [N, width]: the logits that this program wrote, and then the weights
     entropy: tl.tensor,  # out: [N], or None
     rows: tl.tensor,
-    live: tl.tensor,
+    row_valid: tl.tensor,
     counted: tl.tensor,
-    most: tl.tensor,  # each row's largest logit
+    largest: tl.tensor,  # each row's largest logit
     P: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     tl.debug_barrier()  # a thread reads logits that others wrote
-    total = tl.full(most.shape, 0, tl.float32)
-    moment = tl.full(most.shape, 0, tl.float32)
+    total = tl.full(largest.shape, 0, tl.float32)
+    moment = tl.full(largest.shape, 0, tl.float32)
     for first in range(0, P.width, BLOCK):
-        slots, exists = span(first, BLOCK, P.width)
-        weights, moments = _exponentials(alpha, rows, live, slots, exists, most, P)
+        slots, slot_valid = span(first, BLOCK, P.width)
+        weights, moments = _exponentials(alpha, rows, row_valid, slots, slot_valid, largest, P)
         total += tl.sum(weights, 1)
         moment += tl.sum(moments, 1)
     if entropy is not None:
-        tl.store(entropy + rows, tl.where(counted, tl.log(total) - moment / total, 0.0), live)
+        tl.store(entropy + rows, tl.where(counted, tl.log(total) - moment / total, 0.0), row_valid)
     for first in range(0, P.width, BLOCK):
-        slots, exists = span(first, BLOCK, P.width)
-        weights, _ = _exponentials(alpha, rows, live, slots, exists, most, P)
+        slots, slot_valid = span(first, BLOCK, P.width)
+        weights, _ = _exponentials(alpha, rows, row_valid, slots, slot_valid, largest, P)
         tl.debug_barrier()  # and overwrites logits that others read
         weights = tl.where(counted[:, None], weights / total[:, None], 0.0)
-        store_tile(alpha, P.width, rows, live, slots, exists, weights)
+        store_tile(alpha, P.width, rows, row_valid, slots, slot_valid, weights)
 
 
 @triton.jit

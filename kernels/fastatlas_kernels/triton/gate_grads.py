@@ -22,19 +22,19 @@ from fastatlas_kernels.triton.gate_blocks import gain_of
 
 
 @triton.jit
-def _load_pulls(
+def _load_weights_and_grads(
     grad_alpha: tl.tensor,
     grad_entropy: tl.tensor,
     alpha: tl.tensor,
     rows: tl.tensor,
     counted: tl.tensor,
     slots: tl.tensor,
-    exists: tl.tensor,
+    slot_valid: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tuple:
     """The weights, and their whole gradient up to a constant for each row."""
-    weights = load_tile(alpha, P.width, rows, counted, slots, exists)
-    grads = load_tile(grad_alpha, P.width, rows, counted, slots, exists)
+    weights = load_tile(alpha, P.width, rows, counted, slots, slot_valid)
+    grads = load_tile(grad_alpha, P.width, rows, counted, slots, slot_valid)
     if grad_entropy is not None:
         grads -= tl.load(grad_entropy + rows, counted, 0.0)[:, None] * tl.log(
             tl.where(weights > 0, weights, 1.0)
@@ -53,17 +53,23 @@ def logits_grad_kernel(
     P: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    rows, live = row_span(tl.program_id(0), n_rows, T.rows)
-    counted = counted_rows(mask, rows, live)
+    rows, row_valid = row_span(tl.program_id(0), n_rows, T.rows)
+    counted = counted_rows(mask, rows, row_valid)
     mean = tl.full((T.rows,), 0, tl.float32)
     for first in range(0, P.width, T.units):
-        slots, exists = span(first, T.units, P.width)
-        weights, grads = _load_pulls(grad_alpha, grad_entropy, alpha, rows, counted, slots, exists, P)
+        slots, slot_valid = span(first, T.units, P.width)
+        weights, grads = _load_weights_and_grads(
+            grad_alpha, grad_entropy, alpha, rows, counted, slots, slot_valid, P
+        )
         mean += tl.sum(weights * grads, 1)
     for first in range(0, P.width, T.units):
-        slots, exists = span(first, T.units, P.width)
-        weights, grads = _load_pulls(grad_alpha, grad_entropy, alpha, rows, counted, slots, exists, P)
-        store_tile(grad_logits, P.width, rows, live, slots, exists, weights * (grads - mean[:, None]))
+        slots, slot_valid = span(first, T.units, P.width)
+        weights, grads = _load_weights_and_grads(
+            grad_alpha, grad_entropy, alpha, rows, counted, slots, slot_valid, P
+        )
+        store_tile(
+            grad_logits, P.width, rows, row_valid, slots, slot_valid, weights * (grads - mean[:, None])
+        )
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -77,24 +83,24 @@ def gate_rows_kernel(
     T: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(P.dim, T.cols)
-    rows, live = row_span(tl.program_id(0) // blocks, n_rows, T.rows)
-    cols, inside = span(tl.program_id(0) % blocks * T.cols, T.cols, P.dim)
+    rows, row_valid = row_span(tl.program_id(0) // blocks, n_rows, T.rows)
+    cols, col_valid = span(tl.program_id(0) % blocks * T.cols, T.cols, P.dim)
     total = tl.full((T.rows, T.cols), 0, tl.float32)
     if P.routed:
         for slot in range(P.width):
-            chosen = tl.load(charts + rows * P.width + slot, live, 0)
-            weight = load_tile(gate.weight, P.dim, chosen, live, cols, inside).to(tl.float32)
-            total += tl.load(grad_logits + rows * P.width + slot, live, 0.0)[:, None] * weight
+            chosen = tl.load(charts + rows * P.width + slot, row_valid, 0)
+            weight = load_tile(gate.weight, P.dim, chosen, row_valid, cols, col_valid).to(tl.float32)
+            total += tl.load(grad_logits + rows * P.width + slot, row_valid, 0.0)[:, None] * weight
     else:
         for first in range(0, P.n_charts, T.units):
-            some, exists = span(first, T.units, P.n_charts)
-            weight = load_tile(gate.weight, P.dim, some, exists, cols, inside).to(tl.float32)
-            grads = load_tile(grad_logits, P.width, rows, live, some, exists)
+            some, chart_valid = span(first, T.units, P.n_charts)
+            weight = load_tile(gate.weight, P.dim, some, chart_valid, cols, col_valid).to(tl.float32)
+            grads = load_tile(grad_logits, P.width, rows, row_valid, some, chart_valid)
             total = tl.dot(grads, weight, total, input_precision=P.precision)
     total *= gain_of(gate)
     if gate.scale is not None:
         total *= 1 / tl.load(gate.scale)
-    store_tile(grad_x, P.dim, rows, live, cols, inside, total)
+    store_tile(grad_x, P.dim, rows, row_valid, cols, col_valid, total)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -112,8 +118,8 @@ def gate_weight_kernel(
 ) -> None:
     """A program takes T.units charts, a tile of columns, and a slice of the rows or of their pairs."""
     first = tl.program_id(0) * T.units
-    own, exists = span(first, T.units, P.n_charts)
-    cols, inside = span(tl.program_id(1) * T.cols, T.cols, P.dim)
+    own, chart_valid = span(first, T.units, P.n_charts)
+    cols, col_valid = span(tl.program_id(1) * T.cols, T.cols, P.dim)
     if P.routed:
         start, stop = tl.load(plan + first), tl.load(plan + tl.minimum(first + T.units, P.n_charts))
     else:
@@ -123,26 +129,28 @@ def gate_weight_kernel(
     stop = tl.minimum(stop, begin + length)
 
     total = tl.full((T.units, T.cols), 0, tl.float32)
-    masses = tl.full((T.rows, T.units), 0, tl.float32)
+    bias_sums = tl.full((T.rows, T.units), 0, tl.float32)
     for origin in range(begin, stop, T.rows):
         rows = tl.cast(origin, tl.int64) + tl.arange(0, T.rows)
-        live = rows < stop
+        row_valid = rows < stop
         if P.routed:
-            pairs = tl.load(plan + (P.n_charts + 1) + rows, live, 0)
+            pairs = tl.load(plan + (P.n_charts + 1) + rows, row_valid, 0)
             rows = pairs // P.width
-            matches = tl.load(charts + pairs, live, -1)[:, None] == own[None, :]
-            grads = tl.where(matches, tl.load(grad_logits + pairs, live, 0.0)[:, None], 0.0)
+            matches = tl.load(charts + pairs, row_valid, -1)[:, None] == own[None, :]
+            grads = tl.where(matches, tl.load(grad_logits + pairs, row_valid, 0.0)[:, None], 0.0)
         else:
-            grads = load_tile(grad_logits, P.width, rows, live, own, exists)
+            grads = load_tile(grad_logits, P.width, rows, row_valid, own, chart_valid)
         framed = load_framed(
-            x, gate.centre, gate.scale, rows, counted_rows(gate.mask, rows, live), cols, inside, P
+            x, gate.centre, gate.scale, rows, counted_rows(gate.mask, rows, row_valid), cols, col_valid, P
         )
         total = tl.dot(tl.trans(grads), framed, total, input_precision=P.precision)
-        masses += grads
+        bias_sums += grads
 
-    mass = tl.sum(masses, 0)
+    bias_sum = tl.sum(bias_sums, 0)
     if gate.temperature is not None:
-        total -= mass[:, None] * load_tile(gate.weight, P.dim, own, exists, cols, inside).to(tl.float32)
+        total -= bias_sum[:, None] * load_tile(gate.weight, P.dim, own, chart_valid, cols, col_valid).to(
+            tl.float32
+        )
     slots = tl.program_id(2).to(tl.int64) * P.n_charts + own
-    store_tile(grad_weight, P.dim, slots, exists, cols, inside, total * gain_of(gate))
-    tl.store(grad_bias + slots, mass, only_if(tl.program_id(1) == 0, exists))
+    store_tile(grad_weight, P.dim, slots, chart_valid, cols, col_valid, total * gain_of(gate))
+    tl.store(grad_bias + slots, bias_sum, only_if(tl.program_id(1) == 0, chart_valid))

@@ -1,18 +1,20 @@
-"""Which kernels compute the mixture and its gradients.
+"""Which kernels compute the mix and its gradients.
 
-          forward                                      backward
+form      forward                                      backward
 dense     forward; or, if few rows, encode + decode    backward_codes + backward_decoder + two matmuls
-small     small_forward                                small_backward + two matmuls
-routed    plan + encode + (expand + combine) a band    backward_codes + routed_weights + the same bands
+small D   small_forward                                small_backward + two matmuls
+routed    a sort + encode + expand + combine           backward_codes + routed_weights + expand + combine
 
-In a frame, `enter` comes before each of those and `leave` after backward. x_hat leaves it as it is stored.
+With a frame, `enter` runs before each of those, and `leave` runs after backward. Forward needs no `leave`,
+because its last kernel converts x_hat to the data's units as it stores it.
 """
 
-import torch
-from torch import Tensor
+from collections.abc import Iterator
 
-from fastatlas_kernels.interface import Frame, Saved, Weights
-from fastatlas_kernels.triton.blocks import Exit
+import torch
+
+from fastatlas_kernels.interface import MixBackwardCall, MixCall, MixGradients, MixOutputs, mix_gradients
+from fastatlas_kernels.triton.blocks import OutputFrame
 from fastatlas_kernels.triton.config import Problem, cdiv, dot_precision, dot_side, on_device_of
 from fastatlas_kernels.triton.dense import dense_backward, dense_forward
 from fastatlas_kernels.triton.frame_enter import enter
@@ -21,144 +23,111 @@ from fastatlas_kernels.triton.routed import routed_backward, routed_forward
 from fastatlas_kernels.triton.routing import make_plan
 from fastatlas_kernels.triton.small_forward import is_small
 
-# With no backward to follow, rows go in waves whose codes take this much, or twice x.
-WAVE_BYTES = 128 << 20
+# With no backward to follow, rows go in chunks whose codes take this much memory, or twice x's if that is
+# more. A larger chunk saves launches.
+CHUNK_BYTES = 128 << 20
 
 
-def _problem(
-    dtype: torch.dtype, alpha: Tensor, routed: bool, weights: Weights, relu: bool, with_error: bool
-) -> Problem:
-    n_charts, chart_dim, dim = weights.enc_weight.shape
-    half = dtype != torch.float32
+def _problem(call: MixCall, with_error: bool) -> Problem:
+    n_charts, dim, chart_dim = call.dec_weight.shape
     return Problem(
-        dim,
-        n_charts,
-        chart_dim,
-        dot_side(chart_dim),
-        alpha.shape[1],
-        routed,
-        relu,
-        with_error,
-        half,
-        dot_precision(dtype),
+        dim=dim,
+        n_charts=n_charts,
+        chart_dim=chart_dim,
+        padded_chart_dim=dot_side(chart_dim),
+        width=call.alpha.shape[1],
+        routed=call.charts is not None,
+        relu=call.relu,
+        with_error=with_error,
+        half=call.dtype != torch.float32,
+        precision=dot_precision(call.dtype),
     )
 
 
-def mix_outputs(
-    x: Tensor,
-    alpha: Tensor,
-    charts: Tensor | None,
-    weights: Weights,
-    with_error: bool,
-    save: bool,
-    frame: Frame | None = None,
-) -> tuple[Tensor, Tensor, Saved]:
-    n_charts, chart_dim, dim = weights.enc_weight.shape
-    routed, dtype = charts is not None, x.dtype if frame is None else frame.dtype
-    keep_codes = save and (routed or not is_small(dim, chart_dim))
-    saved = Saved(
-        codes=x.new_empty((*alpha.shape, chart_dim) if keep_codes else (0,), dtype=dtype),
-        residual=x.new_empty(x.shape if save and with_error else (0,), dtype=dtype),
-        plan=x.new_empty(n_charts + 1 + alpha.numel() if save and routed else 0, dtype=torch.int64),
+def _stores_codes(call: MixCall) -> bool:
+    """The small-D kernels keep the codes in registers."""
+    _, dim, chart_dim = call.dec_weight.shape
+    return call.charts is not None or not is_small(dim, chart_dim)
+
+
+def mix_outputs(call: MixCall) -> MixOutputs:
+    n_rows, width = call.alpha.shape
+    n_charts, dim, chart_dim = call.dec_weight.shape
+    empty, save = call.alpha.new_empty, call.save
+    plan_size = 0 if call.charts is None else n_charts + 1 + n_rows * width
+    return MixOutputs(
+        x_hat=empty((n_rows, dim), dtype=call.dtype),
+        error=empty(n_rows if call.with_error else 0),
+        codes=empty((n_rows, width, chart_dim) if save and _stores_codes(call) else 0, dtype=call.dtype),
+        residual=empty((n_rows, dim) if save and call.with_error else 0, dtype=call.dtype),
+        plan=empty(plan_size if save else 0, dtype=torch.int64),
     )
-    return x.new_empty(x.shape, dtype=dtype), alpha.new_empty(x.shape[0] if with_error else 0), saved
 
 
-def mix_forward(
-    x: Tensor,
-    alpha: Tensor,
-    charts: Tensor | None,
-    weights: Weights,
-    relu: bool,
-    with_error: bool,
-    save: bool,
-    frame: Frame | None = None,
-) -> tuple[Tensor, Tensor, Saved]:
-    outputs = x_hat, error, saved = mix_outputs(x, alpha, charts, weights, with_error, save, frame)
-    n_rows = x.shape[0]
-    if n_rows == 0:
-        saved.plan.zero_()
+def _row_chunks(call: MixCall, outputs: MixOutputs, problem: Problem) -> Iterator[tuple[MixCall, MixOutputs]]:
+    """The call and its outputs, cut by rows if the codes of all rows would take too much memory."""
+    n_rows = len(call.alpha)
+    budget = max(CHUNK_BYTES // call.dtype.itemsize, 2 * n_rows * problem.dim)
+    step = cdiv(budget, 128 * problem.width * problem.chart_dim) * 128  # whole tiles of up to 128 rows
+    if call.save or step >= n_rows or not _stores_codes(call):
+        yield call, outputs
+        return
+    for first in range(0, n_rows, step):
+        rows = slice(first, first + step)
+        chunk = call._replace(
+            x=call.x[rows],
+            alpha=call.alpha[rows],
+            charts=None if call.charts is None else call.charts[rows],
+            mask=None if call.mask is None else call.mask[rows],
+        )
+        yield chunk, outputs._replace(x_hat=outputs.x_hat[rows], error=outputs.error[rows])
+
+
+def mix_forward(call: MixCall) -> MixOutputs:
+    outputs = mix_outputs(call)
+    if len(call.alpha) == 0:
+        outputs.plan.zero_()
         return outputs
-    with on_device_of(x):
-        problem = _problem(x_hat.dtype, alpha, charts is not None, weights, relu, with_error)
-        budget = max(WAVE_BYTES // x_hat.element_size(), 2 * x.numel())
-        step = cdiv(budget, 128 * problem.width * problem.chart_dim) * 128
-        if save or step >= n_rows or (charts is None and is_small(problem.dim, problem.chart_dim)):
-            _forward(x, alpha, charts, weights, *outputs, frame, problem)
-            return outputs
-        for first in range(0, n_rows, step):
-            rows = slice(first, first + step)
-            given = x[rows], alpha[rows], None if charts is None else charts[rows], weights
-            masked = frame if frame is None or frame.mask is None else frame._replace(mask=frame.mask[rows])
-            _forward(*given, x_hat[rows], error[rows], saved, masked, problem)
+    with on_device_of(call.alpha):
+        problem = _problem(call, call.with_error)
+        for chunk, chunk_outputs in _row_chunks(call, outputs, problem):
+            plan = None
+            if chunk.charts is not None:
+                plan = make_plan(chunk.charts, problem.n_charts, out=outputs.plan if call.save else None)
+            frame = OutputFrame()
+            if chunk.scale is not None:
+                frame = OutputFrame(chunk.x, chunk.mask, chunk.shift, chunk.scale)
+                chunk, _ = enter(chunk, None, plan, problem)
+            if plan is None:
+                dense_forward(chunk, chunk_outputs, frame, problem)
+            else:
+                routed_forward(chunk, plan, chunk_outputs, frame, problem)
     return outputs
 
 
-def _forward(
-    x: Tensor,
-    alpha: Tensor,
-    charts: Tensor | None,
-    weights: Weights,
-    x_hat: Tensor,
-    error: Tensor,
-    saved: Saved,
-    frame: Frame | None,
-    problem: Problem,
-) -> None:
-    plan = (
-        None
-        if charts is None
-        else make_plan(charts, problem.n_charts, saved.plan if saved.plan.numel() else None)
-    )
-    way_out = Exit()
-    if frame is not None:
-        way_out = Exit(x, frame.mask, frame.shift, frame.scale)
-        x, _, weights = enter(x, None, plan, weights, frame, problem)
-    if charts is None or plan is None:
-        dense_forward(x, alpha, weights, x_hat, error, saved, way_out, problem)
-    else:
-        routed_forward(x, alpha, charts, plan, weights, x_hat, error, saved, way_out, problem)
+def mix_backward(call: MixBackwardCall) -> MixGradients:
+    forward = call.forward
+    if len(forward.alpha) == 0:
+        grads = mix_gradients(call)
+        for grad in grads:
+            grad.zero_()
+        return grads
+    with on_device_of(forward.alpha):
+        problem = _problem(forward, with_error=call.grad_error is not None)
+        backward = routed_backward if problem.routed else dense_backward
+        if forward.scale is None:
+            grads = backward(call, problem)
+            if call.need_grad_x and call.grad_error is not None:  # the chart error also depends on x directly
+                grads.x.addcmul_(call.residual, call.grad_error[:, None], value=-2)
+            return grads
 
-
-def mix_backward(
-    grad_x_hat: Tensor,
-    grad_error: Tensor | None,
-    x: Tensor,
-    alpha: Tensor,
-    charts: Tensor | None,
-    weights: Weights,
-    saved: Saved,
-    relu: bool,
-    need_grad_x: bool,
-    frame: Frame | None = None,
-) -> tuple[Tensor, Tensor, Weights]:
-    shape = x.shape if need_grad_x else (0,)
-    if x.shape[0] == 0:
-        return (
-            x.new_empty(shape),
-            alpha.new_empty(alpha.shape),
-            Weights(*(w.new_zeros(w.shape) for w in weights)),
-        )
-    with on_device_of(x):
-        problem = _problem(grad_x_hat.dtype, alpha, charts is not None, weights, relu, grad_error is not None)
-        rows, grad, folded = x, grad_x_hat, weights
-        if frame is not None:
-            plan = None if charts is None else saved.plan
-            rows, masked_grad, folded = enter(x, grad_x_hat, plan, weights, frame, problem)
-            grad = grad if masked_grad is None else masked_grad
-            if grad_error is not None:
-                grad_error = grad_error * frame.scale
-                grad_error = grad_error if frame.mask is None else grad_error.where(frame.mask, 0)
-        inputs, grad_x = (grad, grad_error, rows, alpha), rows.new_empty(shape)
-        if charts is None:
-            grad_alpha, grads = dense_backward(*inputs, folded, saved, grad_x, problem)
-        else:
-            grad_alpha, grads = routed_backward(*inputs, charts, folded, saved, grad_x, problem)
-        if frame is not None:
-            grad_alpha.mul_(frame.scale)
-            grad_x, grads = leave(
-                grad_x, grad_x_hat, grad_error, saved.residual, grads, x, weights, frame, problem
-            )
-        elif need_grad_x and grad_error is not None:
-            grad_x.addcmul_(saved.residual, grad_error[:, None], value=-2)
-    return grad_x, grad_alpha, grads
+        grad_error = call.grad_error
+        if grad_error is not None:
+            grad_error = grad_error * forward.scale
+            if forward.mask is not None:
+                grad_error = grad_error.where(forward.mask, 0)
+        framed, masked_grad = enter(forward, call.grad_x_hat, call.plan if problem.routed else None, problem)
+        grad_x_hat = call.grad_x_hat if masked_grad is None else masked_grad
+        grads = backward(call._replace(forward=framed, grad_x_hat=grad_x_hat, grad_error=grad_error), problem)
+        grads.alpha.mul_(forward.scale)
+        return leave(call, grad_error, grads, problem)

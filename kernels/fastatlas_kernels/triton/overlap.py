@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from fastatlas_kernels.interface import OverlapBackwardCall, OverlapCall
 from fastatlas_kernels.triton.config import architecture, cdiv, on_device_of, slice_rows, table
 from fastatlas_kernels.triton.overlap_finish import overlap_finish_kernel
 from fastatlas_kernels.triton.overlap_grad import overlap_grad_kernel
 from fastatlas_kernels.triton.overlap_sums import overlap_sums_kernel
 
 
-def overlap_forward(alpha: Tensor) -> Tensor:
+def overlap_forward(call: OverlapCall) -> Tensor:
+    alpha = call.alpha
     n_rows, n_charts = alpha.shape
     overlap = alpha.new_empty(n_charts, n_charts, dtype=torch.float64)
     if n_rows == 0:
@@ -31,7 +33,8 @@ def overlap_forward(alpha: Tensor) -> Tensor:
     return overlap
 
 
-def overlap_backward(grad: Tensor, alpha: Tensor) -> Tensor:
+def overlap_backward(call: OverlapBackwardCall) -> Tensor:
+    alpha, grad = call.forward.alpha, call.grad_total
     n_rows, n_charts = alpha.shape
     grad_alpha = alpha.new_empty(alpha.shape)
     if n_rows > 0:

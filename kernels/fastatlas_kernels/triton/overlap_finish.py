@@ -15,15 +15,15 @@ def overlap_finish_kernel(
     T: tl.constexpr,
 ) -> None:
     left = tl.program_id(0)
-    right, exists = span_below(tl.program_id(1) * T.cols, T.cols, n_charts)
+    right, chart_valid = span_below(tl.program_id(1) * T.cols, T.cols, n_charts)
     if left >= (tl.program_id(1) + 1) * T.cols:
         return
-    wanted = exists & (right >= left)
+    upper_valid = chart_valid & (right >= left)
     totals = tl.full((T.depth, T.cols), 0, tl.float64)
     for first in range(0, n_slices, T.depth):
         slices = (first + tl.arange(0, T.depth)).to(tl.int64)[:, None]
         places = (slices * n_charts + left) * n_charts + right[None, :]
-        totals += tl.load(sums + places, (slices < n_slices) & wanted[None, :], 0.0)
+        totals += tl.load(sums + places, (slices < n_slices) & upper_valid[None, :], 0.0)
     total = tl.sum(totals, 0)
-    tl.store(overlap + left * n_charts + right, total, wanted)
-    tl.store(overlap + right * n_charts + left, total, wanted & (right > left))
+    tl.store(overlap + left * n_charts + right, total, upper_valid)
+    tl.store(overlap + right * n_charts + left, total, upper_valid & (right > left))

@@ -15,13 +15,13 @@ def overlap_grad_kernel(
     n_charts: tl.tensor,
     T: tl.constexpr,
 ) -> None:
-    rows, live = row_span(tl.program_id(0), n_rows, T.rows)
-    charts, exists = span_below(tl.program_id(1) * T.cols, T.cols, n_charts)
-    own = load_tile(alpha, n_charts, rows, live, charts, exists)[None, :, :]
+    rows, row_valid = row_span(tl.program_id(0), n_rows, T.rows)
+    charts, chart_valid = span_below(tl.program_id(1) * T.cols, T.cols, n_charts)
+    own = load_tile(alpha, n_charts, rows, row_valid, charts, chart_valid)[None, :, :]
     total = tl.full((T.rows, T.cols), 0, tl.float32)
     for first in range(0, n_charts, T.depth):
-        others, real = span_below(first, T.depth, n_charts)
-        grad = load_tile(symmetric, n_charts, others, real, charts, exists)[:, None, :]
-        other = tl.trans(load_tile(alpha, n_charts, rows, live, others, real))[:, :, None]
+        others, other_valid = span_below(first, T.depth, n_charts)
+        grad = load_tile(symmetric, n_charts, others, other_valid, charts, chart_valid)[:, None, :]
+        other = tl.trans(load_tile(alpha, n_charts, rows, row_valid, others, other_valid))[:, :, None]
         total += tl.sum(tl.where(own > other, 0.0, tl.where(own == other, 0.5 * grad, grad)), 0)
-    store_tile(grad_alpha, n_charts, rows, live, charts, exists, total)
+    store_tile(grad_alpha, n_charts, rows, row_valid, charts, chart_valid, total)

@@ -20,8 +20,8 @@ def overlap_sums_kernel(
 ) -> None:
     if tl.program_id(0) > tl.program_id(1):
         return
-    left, left_exists = span_below(tl.program_id(0) * T.cols, T.cols, n_charts)
-    right, right_exists = span_below(tl.program_id(1) * T.cols, T.cols, n_charts)
+    left, left_valid = span_below(tl.program_id(0) * T.cols, T.cols, n_charts)
+    right, right_valid = span_below(tl.program_id(1) * T.cols, T.cols, n_charts)
     begin = tl.program_id(2).to(tl.int64) * length
     count = tl.minimum(n_rows - begin, length).to(tl.int32)
     rows = tl.arange(0, T.rows)
@@ -30,10 +30,10 @@ def overlap_sums_kernel(
         part = tl.full((T.cols, T.cols), 0, tl.float32)
         for done in range(outer, tl.minimum(outer + _FLOAT32_ROWS, count), T.rows):
             origin = alpha + (begin + done) * n_charts
-            live = rows < count - done
-            a = load_tile(origin, n_charts, rows, live, left, left_exists)
-            b = load_tile(origin, n_charts, rows, live, right, right_exists)
+            row_valid = rows < count - done
+            a = load_tile(origin, n_charts, rows, row_valid, left, left_valid)
+            b = load_tile(origin, n_charts, rows, row_valid, right, right_valid)
             part += tl.sum(tl.minimum(a[:, :, None], b[:, None, :], propagate_nan=tl.PropagateNan.ALL), 0)
         total += part.to(tl.float64)
     places = (tl.program_id(2).to(tl.int64) * n_charts + left[:, None]) * n_charts + right[None, :]
-    tl.store(sums + places, total, left_exists[:, None] & right_exists[None, :])
+    tl.store(sums + places, total, left_valid[:, None] & right_valid[None, :])

@@ -1,78 +1,62 @@
-"""Launch order of the routed form."""
+"""The routed form: the order of its kernels.
+
+Different programs compute a row's k outputs. Without atomics, those must be stored before they can be added
+up. A whole [N, k, D] tensor would be too large, so they go through a buffer, a chunk of columns at a time.
+"""
 
 import torch
 from torch import Tensor
 
-from fastatlas_kernels.interface import Saved, Weights
+from fastatlas_kernels.interface import MixBackwardCall, MixCall, MixGradients, MixOutputs
 from fastatlas_kernels.triton.backward_codes import backward_codes
-from fastatlas_kernels.triton.blocks import Exit
-from fastatlas_kernels.triton.config import Problem, Tile, cdiv, tile_for
-from fastatlas_kernels.triton.encode import encode
-from fastatlas_kernels.triton.routed_combine import combine
-from fastatlas_kernels.triton.routed_expand import expand
+from fastatlas_kernels.triton.blocks import OutputFrame
+from fastatlas_kernels.triton.config import Problem, cdiv, tile_for
+from fastatlas_kernels.triton.encode import codes_buffer, encode
+from fastatlas_kernels.triton.routed_combine import combine_gradients, combine_outputs
+from fastatlas_kernels.triton.routed_expand import ColumnChunk, expand
 from fastatlas_kernels.triton.routed_weights import routed_weights
 
-# A band may take this much, or twice x. More saves launches; less saves memory.
-BAND_BYTES = 64 << 20
+# The buffer may take this much memory, or twice x's if that is more. A larger one saves launches.
+BUFFER_BYTES = 64 << 20
 
 
-def _bands(x: Tensor, problem: Problem) -> tuple[Tensor, list[range], Tile, Tile]:
-    """A buffer, the column tiles of each band, and the tiles of `expand` and `combine`.
-
-    Different programs make a row's k outputs, so without atomics they must meet in memory. They do so a
-    band of columns at a time, in place of an [N, k, D] tensor.
-    """
-    tile = tile_for("routed_expand", problem)
+def _column_chunks(call: MixCall, problem: Problem) -> list[ColumnChunk]:
+    """Chunks that cover D. They share one buffer."""
+    n_rows, tile = len(call.alpha), tile_for("routed_expand", problem)
     blocks = range(cdiv(problem.dim, tile.cols))
-    block_size = x.shape[0] * problem.width * tile.cols
-    budget = max(BAND_BYTES // x.element_size(), 2 * x.numel())
+    block_size = n_rows * problem.width * tile.cols
+    budget = max(BUFFER_BYTES // call.dtype.itemsize, 2 * n_rows * problem.dim)
     step = max(1, min(budget // block_size, len(blocks)))
-    bands = [blocks[first : first + step] for first in blocks[::step]]
+    buffer = call.alpha.new_empty(step * block_size, dtype=call.dtype)
     combine_tile = tile_for("routed_combine", problem)._replace(cols=tile.cols)
-    return x.new_empty(step * block_size), bands, tile, combine_tile
+    return [ColumnChunk(buffer, blocks[first : first + step], tile, combine_tile) for first in blocks[::step]]
 
 
 def routed_forward(
-    x: Tensor,
-    alpha: Tensor,
-    charts: Tensor,
-    plan: Tensor,
-    weights: Weights,
-    x_hat: Tensor,
-    error: Tensor,
-    saved: Saved,
-    frame: Exit,
-    problem: Problem,
+    call: MixCall, plan: Tensor, outputs: MixOutputs, frame: OutputFrame, problem: Problem
 ) -> None:
-    codes = saved.codes if saved.codes.numel() else x.new_empty(*alpha.shape, problem.chart_dim)
-    residual = saved.residual if saved.residual.numel() else None
-    encode(x, charts, plan, weights, codes, problem, tile_for("routed_encode", problem))
-    band, bands, tile, combine_tile = _bands(x, problem)
-    errors = alpha.new_empty(x.shape[0], bands[-1].stop) if problem.with_error else None
-    for blocks in bands:
-        expand(codes, weights.dec_weight, weights.dec_bias, charts, plan, band, blocks, problem, tile)
-        combine(band, charts, alpha, x, x_hat, frame, residual, errors, blocks, problem, combine_tile)
+    codes = codes_buffer(call, outputs, problem)
+    encode(call, plan, codes, problem, tile_for("routed_encode", problem))
+    chunks = _column_chunks(call, problem)
+    n_blocks = chunks[-1].blocks.stop
+    errors = call.alpha.new_empty(len(call.alpha), n_blocks) if problem.with_error else None
+    for chunk in chunks:
+        expand(codes, call.dec_weight, call.dec_bias, call.charts, plan, chunk, problem)
+        combine_outputs(call, chunk, outputs, errors, frame, problem)
     if errors is not None:
-        torch.sum(errors, 1, out=error)
+        torch.sum(errors, 1, out=outputs.error)
 
 
-def routed_backward(
-    grad_x_hat: Tensor,
-    grad_error: Tensor | None,
-    x: Tensor,
-    alpha: Tensor,
-    charts: Tensor,
-    weights: Weights,
-    saved: Saved,
-    grad_x: Tensor,
-    problem: Problem,
-) -> tuple[Tensor, Weights]:
-    inputs = grad_x_hat, grad_error, x, alpha, charts, saved.plan, saved.codes
-    grad_alpha, grad_codes = backward_codes(*inputs, weights, problem)
-    grads = routed_weights(*inputs, grad_codes, weights, problem)
-    if grad_x.numel():
-        band, bands, tile, combine_tile = _bands(x, problem)
-        for blocks in bands:
-            expand(grad_codes, weights.enc_weight, None, charts, saved.plan, band, blocks, problem, tile)
-            combine(band, charts, None, x, grad_x, Exit(), None, None, blocks, problem, combine_tile)
-    return grad_alpha, grads
+def routed_backward(call: MixBackwardCall, problem: Problem) -> MixGradients:
+    """x's gradient lacks the chart error's direct term, which the caller adds."""
+    forward = call.forward
+    grad_alpha, grad_codes = backward_codes(call, problem)
+    grads = routed_weights(call, grad_codes, problem)
+    grad_x = forward.x.new_empty(forward.x.shape if call.need_grad_x else 0)
+    if call.need_grad_x:
+        for chunk in _column_chunks(forward, problem):
+            expand(grad_codes, forward.enc_weight, None, forward.charts, call.plan, chunk, problem)
+            combine_gradients(forward, chunk, grad_x, problem)
+    return MixGradients(
+        grad_x, grad_alpha, grads.enc_weight, grads.enc_bias, grads.dec_weight, grads.dec_bias
+    )

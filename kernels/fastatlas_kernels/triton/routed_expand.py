@@ -1,7 +1,9 @@
-"""Each routed pair's own output over a band of columns: its d numbers times its chart's matrix.
+"""Each routed pair's own output over a chunk of columns: its d codes times its chart's matrix.
 
 Forward that is y = act(Wd xi + bd). Backward it is the pair's share of x's gradient, We^T grad_codes.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -21,6 +23,15 @@ from fastatlas_kernels.triton.config import Problem, Tile
 from fastatlas_kernels.triton.routing import count_runs, find_run, load_pairs
 
 
+class ColumnChunk(NamedTuple):
+    """Some consecutive tiles of columns, which `expand` writes and `combine` then reads."""
+
+    buffer: Tensor  # holds [N, k, len(blocks), cols]
+    blocks: range  # the tiles' indices
+    expand_tile: Tile
+    combine_tile: Tile
+
+
 @triton.jit(do_not_specialize=["first_block", "n_blocks"])
 def expand_kernel(
     codes: tl.tensor,  # [N, k, d]
@@ -28,7 +39,7 @@ def expand_kernel(
     bias: tl.tensor,  # [m, D], or None
     charts: tl.tensor,  # [N, k]
     plan: tl.tensor,
-    band: tl.tensor,  # out: [N, k, n_blocks, T.cols]
+    buffer: tl.tensor,  # out: [N, k, n_blocks, T.cols]
     first_block: tl.tensor,
     n_blocks: tl.tensor,
     P: tl.constexpr,
@@ -37,33 +48,44 @@ def expand_kernel(
     chart, _, stop, begin = find_run(plan, charts, tl.program_id(0), T.rows, P)
     if begin >= stop:
         return
-    pairs, _, live = load_pairs(plan, begin, stop, P, T)
-    code = load_codes(codes, pairs, live, P)
-    lanes, everywhere = span(0, T.cols, T.cols)
+    pairs, _, row_valid = load_pairs(plan, begin, stop, P, T)
+    code = load_codes(codes, pairs, row_valid, P)
+    lanes, lane_valid = span(0, T.cols, T.cols)
     tl.assume(n_blocks > 0)
     for block in range(n_blocks):
-        cols, inside = span((first_block + block) * T.cols, T.cols, P.dim)
+        cols, col_valid = span((first_block + block) * T.cols, T.cols, P.dim)
         if bias is None:
-            axes, real = span(0, P.padded_chart_dim, P.chart_dim)
-            encoder = load_tile(weight + chart * (P.chart_dim * P.dim), P.dim, axes, real, cols, inside)
+            axes, axis_valid = span(0, P.padded_chart_dim, P.chart_dim)
+            encoder = load_tile(
+                weight + chart * (P.chart_dim * P.dim), P.dim, axes, axis_valid, cols, col_valid
+            )
             output = dot(code, encoder, None, P, T)
         else:
-            decoder = load_decoder(weight, chart, cols, inside, P)
-            output = activate(preactivation(code, decoder, bias + chart * P.dim, cols, inside, P, T), P)
-        store_tile(band + block * T.cols, T.cols, pairs * n_blocks, live, lanes, everywhere, output)
+            decoder = load_decoder(weight, chart, cols, col_valid, P)
+            output = activate(preactivation(code, decoder, bias + chart * P.dim, cols, col_valid, P, T), P)
+        store_tile(buffer + block * T.cols, T.cols, pairs * n_blocks, row_valid, lanes, lane_valid, output)
 
 
 def expand(
     codes: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    charts: Tensor,
+    charts: Tensor | None,
     plan: Tensor,
-    band: Tensor,
-    blocks: range,
+    chunk: ColumnChunk,
     problem: Problem,
-    tile: Tile,
 ) -> None:
-    expand_kernel[(count_runs(charts.shape[0], tile.rows, problem),)](
-        codes, weight, bias, charts, plan, band, blocks.start, len(blocks), problem, tile, **tile.options
+    tile = chunk.expand_tile
+    expand_kernel[(count_runs(len(codes), tile.rows, problem),)](
+        codes,
+        weight,
+        bias,
+        charts,
+        plan,
+        chunk.buffer,
+        chunk.blocks.start,
+        len(chunk.blocks),
+        problem,
+        tile,
+        **tile.options,
     )

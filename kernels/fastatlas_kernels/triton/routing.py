@@ -1,8 +1,10 @@
 """Grouping pairs by chart, on the device, into shapes that do not depend on the data.
 
-The plan holds where each chart's pairs start (m + 1 entries) and then the pairs, stably sorted by chart.
-A chart's pairs are cut into *runs* of a fixed length. Run c < m is chart c's first. Any later run follows
-a full one, so at most one starts in each window of that length of the sorted list: run m + w is window w's.
+The *plan* holds where each chart's pairs start (m + 1 entries), and then the pairs, stably sorted by chart.
+A chart's pairs are cut into *runs* of a fixed length, and a program takes one run.
+
+Run c < m is chart c's first. To number the later runs, cut the whole sorted list into *segments* of the same
+length. A later run follows a full one, so at most one starts in each segment: run m + s is that of segment s.
 That makes m + ceil(N k / length) programs however the pairs fall, with no prefix sum and no host read.
 """
 
@@ -37,13 +39,13 @@ def find_run(
 ) -> tl.tuple:
     """A valid chart, where its pairs start and stop, and where the run begins: at or past `stop` if empty."""
     later = run >= P.n_charts
-    window = (run.to(tl.int64) - P.n_charts) * length
-    pair = tl.load(plan + (P.n_charts + 1) + window, later, 0)
+    segment = (run.to(tl.int64) - P.n_charts) * length
+    pair = tl.load(plan + (P.n_charts + 1) + segment, later, 0)
     chart = tl.where(later, tl.load(charts + pair), run)
     chart = tl.minimum(tl.maximum(chart, 0), P.n_charts - 1)
     start = tl.load(plan + chart)
     stop = tl.load(plan + chart + 1)
-    following = tl.where(window > start, start + (window - start + length - 1) // length * length, stop)
+    following = tl.where(segment > start, start + (segment - start + length - 1) // length * length, stop)
     return chart, start, stop, tl.where(later, following, start)
 
 
@@ -51,8 +53,8 @@ def find_run(
 def load_pairs(
     plan: tl.tensor, begin: tl.tensor, stop: tl.tensor, P: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
-    """One tile of the sorted list: its pairs, their rows, and which are live."""
+    """One tile of the sorted list: its pairs, their rows, and which are valid."""
     places = begin + tl.arange(0, T.rows)
-    live = places < stop
-    pairs = tl.load(plan + (P.n_charts + 1) + places, live, 0)
-    return pairs, pairs // P.width, live
+    row_valid = places < stop
+    pairs = tl.load(plan + (P.n_charts + 1) + places, row_valid, 0)
+    return pairs, pairs // P.width, row_valid

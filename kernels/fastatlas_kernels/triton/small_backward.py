@@ -4,16 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastatlas_kernels.interface import Weights
+from fastatlas_kernels.interface import MixBackwardCall
 from fastatlas_kernels.triton.blocks import activate_backward, output_grad, put, relu_backward, repeat, span
 from fastatlas_kernels.triton.config import Problem, cdiv, slice_rows, tile_for
 from fastatlas_kernels.triton.small_forward import load_charts, load_fields, run_charts
 
 
 @triton.jit
-def _store_sums(records: tl.tensor, slots: tl.tensor, exists: tl.tensor, sums: tl.tuple) -> None:
+def _store_sums(records: tl.tensor, slots: tl.tensor, chart_valid: tl.tensor, sums: tl.tuple) -> None:
     for field in tl.static_range(len(sums)):
-        tl.store(records + slots * len(sums) + field, tl.sum(sums[field], 0), exists)
+        tl.store(records + slots * len(sums) + field, tl.sum(sums[field], 0), chart_valid)
 
 
 @triton.jit(do_not_specialize=["n_rows", "length"])
@@ -35,20 +35,20 @@ def small_backward_kernel(
     P: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    charts, exists = span(tl.program_id(0) * T.charts, T.charts, P.n_charts)
-    weights = load_charts(enc_weight, enc_bias, dec_weight, dec_bias, charts, exists, P)
+    charts, chart_valid = span(tl.program_id(0) * T.charts, T.charts, P.n_charts)
+    weights = load_charts(enc_weight, enc_bias, dec_weight, dec_bias, charts, chart_valid, P)
     weight_sums = repeat(tl.full((T.rows, T.charts), 0, tl.float32), P.dim * P.chart_dim)
     bias_sums = repeat(tl.full((T.rows, T.charts), 0, tl.float32), P.dim)
     begin = tl.program_id(1).to(tl.int64) * length
     for origin in range(begin, tl.minimum(begin + length, n_rows), T.rows):
         rows = (tl.cast(origin, tl.int64) + tl.arange(0, T.rows))[:, None]
-        live = rows < n_rows
+        row_valid = rows < n_rows
         pairs = rows * P.n_charts + charts[None, :]
-        wanted = live & exists[None, :]
-        point = load_fields(x, rows, live, P.dim)
-        g = load_fields(grad_x_hat, rows, live, P.dim)
-        g_error = tl.load(grad_error + rows, live, 0.0) if P.with_error else 0.0
-        weight = tl.load(alpha + pairs, wanted, 0.0)
+        pair_valid = row_valid & chart_valid[None, :]
+        point = load_fields(x, rows, row_valid, P.dim)
+        g = load_fields(grad_x_hat, rows, row_valid, P.dim)
+        g_error = tl.load(grad_error + rows, row_valid, 0.0) if P.with_error else 0.0
+        weight = tl.load(alpha + pairs, pair_valid, 0.0)
         code, y = run_charts(weights, point, P)
 
         alpha_sum = tl.full((T.rows, T.charts), 0, tl.float32)
@@ -63,37 +63,47 @@ def small_backward_kernel(
                 code_sums = put(code_sums, axis, code_sums[axis] + dz * weights[2][col * P.chart_dim + axis])
                 weight_sum = weight_sums[col * P.chart_dim + axis] + dz * code[axis]
                 weight_sums = put(weight_sums, col * P.chart_dim + axis, weight_sum)
-        tl.store(grad_alpha + pairs, alpha_sum, wanted)
+        tl.store(grad_alpha + pairs, alpha_sum, pair_valid)
         for axis in tl.static_range(len(code)):
             tl.store(
-                grad_codes + pairs * P.chart_dim + axis, relu_backward(code_sums[axis], code[axis]), wanted
+                grad_codes + pairs * P.chart_dim + axis,
+                relu_backward(code_sums[axis], code[axis]),
+                pair_valid,
             )
 
     slots = tl.program_id(1) * P.n_charts + charts
-    _store_sums(grad_weight, slots, exists, weight_sums)
-    _store_sums(grad_bias, slots, exists, bias_sums)
+    _store_sums(grad_weight, slots, chart_valid, weight_sums)
+    _store_sums(grad_bias, slots, chart_valid, bias_sums)
 
 
-def small_backward(
-    grad_x_hat: Tensor,
-    grad_error: Tensor | None,
-    x: Tensor,
-    alpha: Tensor,
-    weights: Weights,
-    problem: Problem,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """What `backward_codes` returns, then what `backward_decoder` does."""
-    n_rows, tile = x.shape[0], tile_for("small_backward", problem)
+def small_backward(call: MixBackwardCall, problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of alpha and of the codes, then those of dec_weight and dec_bias for each slice."""
+    forward, alpha = call.forward, call.forward.alpha
+    n_rows, tile = len(alpha), tile_for("small_backward", problem)
     groups = cdiv(problem.n_charts, tile.charts)
     length = slice_rows(n_rows, groups, tile, tile.rows)
     n_slices = cdiv(n_rows, length)
-    grads = (
-        alpha.new_empty(alpha.shape),
-        x.new_empty(*alpha.shape, problem.chart_dim),
-        alpha.new_empty(n_slices, *weights.dec_weight.shape),
-        alpha.new_empty(n_slices, *weights.dec_bias.shape),
-    )
+    grad_alpha = alpha.new_empty(alpha.shape)
+    grad_codes = alpha.new_empty((n_rows, problem.n_charts, problem.chart_dim), dtype=forward.dtype)
+    grad_weight = alpha.new_empty(n_slices, problem.n_charts, problem.dim, problem.chart_dim)
+    grad_bias = alpha.new_empty(n_slices, problem.n_charts, problem.dim)
     small_backward_kernel[groups, n_slices](
-        grad_x_hat, grad_error, x, alpha, *weights, *grads, n_rows, length, problem, tile, **tile.options
+        call.grad_x_hat,
+        call.grad_error,
+        forward.x,
+        alpha,
+        forward.enc_weight,
+        forward.enc_bias,
+        forward.dec_weight,
+        forward.dec_bias,
+        grad_alpha,
+        grad_codes,
+        grad_weight,
+        grad_bias,
+        n_rows,
+        length,
+        problem,
+        tile,
+        **tile.options,
     )
-    return grads
+    return grad_alpha, grad_codes, grad_weight, grad_bias

@@ -5,11 +5,10 @@ A tile is [rows, charts], and the loops over D and d unroll into registers. No c
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from fastatlas_kernels.interface import Weights
+from fastatlas_kernels.interface import MixCall, MixOutputs
 from fastatlas_kernels.triton.blocks import (
-    Exit,
+    OutputFrame,
     activate,
     error_in_data_units,
     in_data_units,
@@ -28,11 +27,13 @@ def is_small(dim: int, chart_dim: int) -> bool:
 
 
 @triton.jit
-def load_fields(records: tl.tensor, indices: tl.tensor, live: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+def load_fields(
+    records: tl.tensor, indices: tl.tensor, row_valid: tl.tensor, COUNT: tl.constexpr
+) -> tl.tuple:
     """The columns of a [..., COUNT] array at `indices`, as a tuple of float32 tensors."""
     fields: tl.tuple = ()
     for field in tl.static_range(COUNT):
-        fields += (tl.load(records + indices * COUNT + field, live, 0.0).to(tl.float32),)
+        fields += (tl.load(records + indices * COUNT + field, row_valid, 0.0).to(tl.float32),)
     return fields
 
 
@@ -55,14 +56,14 @@ def load_charts(
     dec_weight: tl.tensor,
     dec_bias: tl.tensor,
     charts: tl.tensor,
-    exists: tl.tensor,
+    chart_valid: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tuple:
     return (
-        load_fields(enc_weight, charts[None, :], exists[None, :], P.chart_dim * P.dim),
-        load_fields(enc_bias, charts[None, :], exists[None, :], P.chart_dim),
-        load_fields(dec_weight, charts[None, :], exists[None, :], P.dim * P.chart_dim),
-        load_fields(dec_bias, charts[None, :], exists[None, :], P.dim),
+        load_fields(enc_weight, charts[None, :], chart_valid[None, :], P.chart_dim * P.dim),
+        load_fields(enc_bias, charts[None, :], chart_valid[None, :], P.chart_dim),
+        load_fields(dec_weight, charts[None, :], chart_valid[None, :], P.dim * P.chart_dim),
+        load_fields(dec_bias, charts[None, :], chart_valid[None, :], P.dim),
     )
 
 
@@ -82,53 +83,58 @@ def small_forward_kernel(
     dec_weight: tl.tensor,  # [m, D, d]
     dec_bias: tl.tensor,  # [m, D]
     x_hat: tl.tensor,  # out: [N, D]
-    frame: tl.tuple,  # an Exit
+    frame: tl.tuple,  # an `OutputFrame`
     residual: tl.tensor,  # out: [N, D], or None
     error: tl.tensor,  # out: [N]
     n_rows: tl.tensor,
     P: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    rows, live = row_span(tl.program_id(0), n_rows, T.rows)
-    point = load_fields(x, rows[:, None], live[:, None], P.dim)
+    rows, row_valid = row_span(tl.program_id(0), n_rows, T.rows)
+    point = load_fields(x, rows[:, None], row_valid[:, None], P.dim)
     mixtures = repeat(tl.full((T.rows, T.charts), 0, tl.float32), P.dim)
     residuals = repeat(tl.full((T.rows, T.charts), 0, tl.float32), P.dim)
     errors = tl.full((T.rows, T.charts), 0, tl.float32)
     for first in range(0, P.n_charts, T.charts):
-        charts, exists = span(first, T.charts, P.n_charts)
+        charts, chart_valid = span(first, T.charts, P.n_charts)
         weight = tl.load(
-            alpha + rows[:, None] * P.n_charts + charts[None, :], live[:, None] & exists[None, :], 0.0
+            alpha + rows[:, None] * P.n_charts + charts[None, :],
+            row_valid[:, None] & chart_valid[None, :],
+            0.0,
         )
-        y = run_charts(load_charts(enc_weight, enc_bias, dec_weight, dec_bias, charts, exists, P), point, P)[
-            1
-        ]
+        weights = load_charts(enc_weight, enc_bias, dec_weight, dec_bias, charts, chart_valid, P)
+        y = run_charts(weights, point, P)[1]
         for col in tl.static_range(len(point)):
             mixtures = put(mixtures, col, mixtures[col] + weight * y[col])
             if P.with_error:
-                gap = y[col] - point[col]
-                residuals = put(residuals, col, residuals[col] + weight * gap)
-                errors += weight * gap * gap
+                difference = y[col] - point[col]
+                residuals = put(residuals, col, residuals[col] + weight * difference)
+                errors += weight * difference * difference
     for col in tl.static_range(len(point)):
         column = tl.full((T.rows,), col, tl.int32)
-        result = in_data_units(tl.sum(mixtures[col], 1), frame, rows, live, column, live, P)
-        tl.store(x_hat + rows * P.dim + col, result, live)
+        result = in_data_units(tl.sum(mixtures[col], 1), frame, rows, row_valid, column, row_valid, P)
+        tl.store(x_hat + rows * P.dim + col, result, row_valid)
         if residual is not None:
-            tl.store(residual + rows * P.dim + col, tl.sum(residuals[col], 1), live)
+            tl.store(residual + rows * P.dim + col, tl.sum(residuals[col], 1), row_valid)
     if P.with_error:
-        tl.store(error + rows, error_in_data_units(tl.sum(errors, 1), frame), live)
+        tl.store(error + rows, error_in_data_units(tl.sum(errors, 1), frame), row_valid)
 
 
-def small_forward(
-    x: Tensor,
-    alpha: Tensor,
-    weights: Weights,
-    x_hat: Tensor,
-    frame: Exit,
-    residual: Tensor | None,
-    error: Tensor,
-    problem: Problem,
-) -> None:
-    n_rows, tile = x.shape[0], tile_for("small_forward", problem)
+def small_forward(call: MixCall, outputs: MixOutputs, frame: OutputFrame, problem: Problem) -> None:
+    n_rows, tile = len(call.alpha), tile_for("small_forward", problem)
     small_forward_kernel[(cdiv(n_rows, tile.rows),)](
-        x, alpha, *weights, x_hat, frame, residual, error, n_rows, problem, tile, **tile.options
+        call.x,
+        call.alpha,
+        call.enc_weight,
+        call.enc_bias,
+        call.dec_weight,
+        call.dec_bias,
+        outputs.x_hat,
+        frame,
+        outputs.residual if call.save and call.with_error else None,
+        outputs.error,
+        n_rows,
+        problem,
+        tile,
+        **tile.options,
     )

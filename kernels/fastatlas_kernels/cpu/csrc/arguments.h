@@ -1,4 +1,5 @@
-// What Python passes to each kernel: one 64-bit word a field, in order. Arrays are contiguous.
+// What Python passes to each kernel. Every field is one 64-bit word, and arrays are contiguous.
+// arguments.py lists the same fields in the same order, so change the two files together.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +19,7 @@ struct Charts {
   Pointer dec_bias;    // [m, D]
 };
 
-// A kernel sees (x - origin) / scale, and zeros in a masked row. Each of the three may be null.
+// A kernel sees (x - origin) / scale, and zeros in a masked row. The mask, origin and scale may be null.
 struct FramedRows {
   Index n_rows, dim;
   Type row_type;        // of x and its gradient
@@ -33,9 +34,9 @@ enum class MixKernel : Index { kDense, kGrouped, kSmallDim };
 struct MixInputs : FramedRows {
   MixKernel kernel;
   Index n_charts, chart_dim;
-  Index n_weights;  // of a row: m, or k when routed
+  Index n_weights;  // the width of alpha: m, or k when routed
   Index relu;
-  Type weight_type, out_type;  // the second of x_hat and its gradient
+  Type weight_type, out_type;  // out_type is that of x_hat and its gradient
   const float* alpha;          // [N, n_weights], zero in a masked row
   const Index* charts;         // [N, k], or null when dense
   Charts<void*> weights;
@@ -72,8 +73,10 @@ struct GateInputs : FramedRows {
 };
 
 struct GateForward : GateInputs {
-  float* entropy;  // [N], or null
-  void* kept_x;    // a copy of x, or null
+  float* entropy;         // [N], or null
+  Index n_tracked;        // 0, or above top_k: the number of charts in a second softmax, for a tracker
+  float* tracked_alpha;   // [N, n_tracked]
+  Index* tracked_charts;  // [N, n_tracked]
 };
 
 struct GateBackward : GateInputs {
@@ -97,7 +100,7 @@ struct FeaturesBackward : GateInputs {
   void *grad_enc_weight, *grad_enc_bias, *grad_dec_weight;
 };
 
-// A whole layer in inference. Its alpha and charts are not wanted, and are given as null.
+// A whole layer in inference. The pointers to alpha and the charts are null, since nobody reads those.
 struct LayerForward {
   GateForward gate;
   MixForward mix;
@@ -111,9 +114,9 @@ struct OverlapForward {
 
 struct OverlapBackward {
   Index n_rows, n_charts;
-  const float* alpha;  // [N, m]
-  const float* grad;   // [m, m]
-  float* grad_alpha;   // [N, m]
+  const float* alpha;       // [N, m]
+  const float* grad_total;  // [m, m]
+  float* grad_alpha;        // [N, m]
 };
 
 }  // namespace fastatlas

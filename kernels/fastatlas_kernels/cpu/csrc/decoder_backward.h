@@ -10,7 +10,8 @@
 // With the identity decoder and no chart error, dy is alpha g and y is not needed. The kernel then takes g
 // for dy and puts alpha on the codes' side of each product, which leaves the two plain matmuls' work.
 //
-// When one run of tiles would leave cores idle it is cut, and the pieces' sums are added in order.
+// g is the gradient of x_hat, and g_e that of the chart error.
+// When one run of tiles would leave cores idle it is cut, and the partial sums are added in order.
 #pragma once
 
 #include <vector>
@@ -38,28 +39,28 @@ class DecoderBackwardKernel {
     const Index n_tiles = ceil_div(in_.n_rows, kTile), blocks = ceil_div(in_.n_charts, task_charts_);
     const Index n_runs = max(1, ceil_div(n_tiles, max(1, ceil_div(n_tiles * blocks, wanted_tasks()))));
     std::vector<Task> tasks;
-    std::vector<Buffer> pieces;
+    std::vector<Buffer> partials;
     for (Index chart = 0; chart < in_.n_charts; chart += task_charts_) {
       const Index n_charts = min(task_charts_, in_.n_charts - chart);
       for (Index run = 0; run < n_runs; ++run) {
         Sums to = outputs(chart);
         if (run > 0) {
-          float* piece = pieces.emplace_back(n_charts * (dim * chart_dim + dim + chart_dim)).data();
-          to = {piece, piece + n_charts * dim * chart_dim, piece + n_charts * dim * (chart_dim + 1)};
+          float* partial = partials.emplace_back(n_charts * (dim * chart_dim + dim + chart_dim)).data();
+          to = {partial, partial + n_charts * dim * chart_dim, partial + n_charts * dim * (chart_dim + 1)};
         }
         tasks.push_back({chart, n_charts, n_tiles * run / n_runs, n_tiles * (run + 1) / n_runs,
                          run == 0 ? n_runs - 1 : 0, to});
       }
     }
     team.run(tasks.size(), [&](Index task) { run_task(tasks[task]); });
-    if (pieces.empty()) return;
+    if (partials.empty()) return;
     team.run(tasks.size(), [&](Index index) {
       const Task& task = tasks[index];
       for (Index run = 1; run <= task.later_runs; ++run) {
-        const Sums& piece = tasks[index + run].to;
-        add_scaled(task.to.dec_weight, 1, piece.dec_weight, task.n_charts * dim * chart_dim);
-        add_scaled(task.to.dec_bias, 1, piece.dec_bias, task.n_charts * dim);
-        add_scaled(task.to.enc_bias, 1, piece.enc_bias, task.n_charts * chart_dim);
+        const Sums& partial = tasks[index + run].to;
+        add_scaled(task.to.dec_weight, 1, partial.dec_weight, task.n_charts * dim * chart_dim);
+        add_scaled(task.to.dec_bias, 1, partial.dec_bias, task.n_charts * dim);
+        add_scaled(task.to.enc_bias, 1, partial.enc_bias, task.n_charts * chart_dim);
       }
     });
   }
@@ -152,10 +153,10 @@ class DecoderBackwardKernel {
       if (in_.grad_error) x.read_transposed(rows, {column, n_columns}, space.x);
       const Range next{column + n_columns, min(kDecoderColumns, dim - column - n_columns)};
       for (Index i = 0; i < n; ++i) {
-        // The hardware does not foresee short pieces of 64 rows.
+        // The hardware prefetcher misses short segments of 64 different rows.
         for (Index row = rows.first + i; row < rows.end(); row += n) {
-          g.ahead(row, next).fetch_all();
-          if (in_.grad_error) x.ahead(row, next).fetch_all();
+          g.prefetcher(row, next).fetch_all();
+          if (in_.grad_error) x.prefetcher(row, next).fetch_all();
         }
         const Index chart = task.first_chart + i;
         const auto find_dy = in_.grad_error ? &DecoderBackwardKernel::output_gradient<true>
@@ -201,22 +202,22 @@ class DecoderBackwardKernel {
              const Vec weight = load(alpha + lane), lowest = splat(floor);
              const Vec error_weight = kWithError ? load(grad_error + lane) : Vec{},
                        twice = error_weight + error_weight;
-             Vec along{}, squared{};
+             Vec grad_alpha_sum{}, squared{};
              const Index block = out * kTile + lane;
              each_out(sums, [&](int o, Vec sum) INLINE_LAMBDA {
                const Vec y = larger(lowest, sum);
                Vec upstream = load(g + block + o * kTile);
-               along += upstream * y;
+               grad_alpha_sum += upstream * y;
                if constexpr (kWithError) {
-                 const Vec miss = y - load(x + block + o * kTile);
-                 squared += miss * miss;
-                 upstream += twice * miss;
+                 const Vec difference = y - load(x + block + o * kTile);
+                 squared += difference * difference;
+                 upstream += twice * difference;
                }
                store(dy + block + o * kTile, where_above(y, lowest, weight * upstream));
              });
-             add_to(grad_alpha + lane, kWithError ? along + error_weight * squared : along);
+             add_to(grad_alpha + lane, kWithError ? grad_alpha_sum + error_weight * squared : grad_alpha_sum);
            });
-    carry(space.grad_alpha_part, space.grad_alpha + i * kTile, kTile);
+    flush_partial(space.grad_alpha_part, space.grad_alpha + i * kTile, kTile);
   }
 
   void add_sums(float* sums, const float* quads, const float* alpha, Index n_columns, Index n_rows,

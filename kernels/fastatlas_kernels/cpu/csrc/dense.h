@@ -1,5 +1,5 @@
 // The charts as the kernels for many dense rows take them: in float32, with the origins folded into the
-// biases. Folding costs what one row does.
+// biases. Folding costs as much as one more row.
 //
 // A tile is up to 64 rows. The tiled kernel keeps its codes as [tile][chart][d][64].
 #pragma once
@@ -13,7 +13,7 @@ namespace fastatlas {
 // with a panel (12 KiB) that leaves the smallest L1 room for a chart's codes and weights.
 constexpr Index kDecoderColumns = 48;
 
-// Float32 arrays that stand for the given ones: those themselves, or copies.
+// The given arrays as float32: the arrays themselves where possible, and otherwise copies.
 class FloatCharts : public Charts<float*> {
  public:
   FloatCharts(const MixInputs& in, const Charts<void*>& given, bool own_biases)

@@ -16,7 +16,7 @@ namespace fastatlas {
 
 class DenseForwardKernel {
  public:
-  static constexpr Index kMostCodesInScratch = 8192;  // of a row; with more, all rows' codes are held at once
+  static constexpr Index kMostCodesInScratch = 8192;  // for one row. Past this, all rows' codes are held
 
   DenseForwardKernel(const MixForward& in, Index n_threads)
       : in_(in),
@@ -39,13 +39,13 @@ class DenseForwardKernel {
   static constexpr Index kChartsPerStage = 64;  // of the sum over charts
 
   struct Workspace {
-    float *x, *mixed, *mixed_total, *alpha, *mass, *error, *error_total, *codes;
+    float *x, *mixed, *mixed_total, *alpha, *alpha_sum, *error, *error_total, *codes;
     Workspace(const DenseForwardKernel& kernel, Index n_tiles, Index n_codes) {
       take_scratch({{x, n_tiles * max(kernel.depth_step_, kDecoderColumns) * kTile},
                     {mixed, kDecoderColumns * kTile},
                     {mixed_total, kDecoderColumns * kTile},
                     {alpha, kernel.in_.n_charts * kTile},
-                    {mass, kTile},
+                    {alpha_sum, kTile},
                     {error, kTile},
                     {error_total, kTile},
                     {codes, n_tiles * n_codes * kTile}});
@@ -135,9 +135,10 @@ class DenseForwardKernel {
   void mix_tile(Range rows, Range strip, const float* codes, Workspace& space) const {
     const Index n_charts = in_.n_charts;
     load_transposed(block_of(in_.alpha, n_charts, rows, {0, n_charts}), space.alpha);
-    for (float* sums : {space.error, space.error_total, space.mass}) std::fill_n(sums, kTile, 0.0f);
+    for (float* sums : {space.error, space.error_total, space.alpha_sum}) std::fill_n(sums, kTile, 0.0f);
     if (in_.residual)
-      for (Index i = 0; i < n_charts; ++i) add_scaled(space.mass, 1, space.alpha + i * kTile, rows.count);
+      for (Index i = 0; i < n_charts; ++i)
+        add_scaled(space.alpha_sum, 1, space.alpha + i * kTile, rows.count);
     const bool in_stages = n_charts > kChartsPerStage;
     float* mixed = in_stages ? space.mixed_total : space.mixed;
     for (Index column = strip.first; column < strip.end(); column += kDecoderColumns) {
@@ -150,12 +151,12 @@ class DenseForwardKernel {
             in_.error ? &DenseForwardKernel::add_chart<true> : &DenseForwardKernel::add_chart<false>;
         (this->*add)(i, columns, codes + i * in_.chart_dim * kTile, rows.count, space);
         if (i + 1 < n_charts && (i + 1) % kChartsPerStage) continue;
-        if (in_stages) carry(space.mixed, space.mixed_total, columns.count * kTile);
-        carry(space.error, space.error_total, kTile);
+        if (in_stages) flush_partial(space.mixed, space.mixed_total, columns.count * kTile);
+        flush_partial(space.error, space.error_total, kTile);
       }
       if (in_.residual) {
         for (Index at = 0; at < columns.count * kTile; at += kLanes)
-          store(space.x + at, load(mixed + at) - load(space.mass + at % kTile) * load(space.x + at));
+          store(space.x + at, load(mixed + at) - load(space.alpha_sum + at % kTile) * load(space.x + at));
         store_transposed(space.x, block_of(in_.residual, in_.dim, rows, columns));
       }
       x_hat_writer(in_).write_transposed(rows, columns, mixed);
@@ -174,8 +175,8 @@ class DenseForwardKernel {
                const Vec y = larger(lowest, sum);
                add_to(mixed + block + o * kTile, weight * y);
                if constexpr (kWithError) {
-                 const Vec miss = y - load(x + block + o * kTile);
-                 squared += miss * miss;
+                 const Vec difference = y - load(x + block + o * kTile);
+                 squared += difference * difference;
                }
              });
              if constexpr (kWithError) add_to(error + lane, weight * squared);

@@ -12,16 +12,16 @@ struct Dots {
   Index row_stride, out_stride;
 };
 
-// What to fetch meanwhile.
-struct Upcoming {
-  Lookahead weights, rows;
+// Memory to prefetch during the products.
+struct Prefetches {
+  Prefetcher weights, rows;
 };
 
-struct Times {
+struct ProductTerm {
   static INLINE Vec step(Vec sum, Vec in, Vec weight) { return sum + weight * in; }
 };
 // With in = 2 x, this sums to |x|^2 - |x - weight|^2.
-struct Nearness {
+struct DistanceTerm {
   static INLINE Vec step(Vec sum, Vec in, Vec weight) { return sum + weight * (in - weight); }
 };
 
@@ -32,10 +32,10 @@ constexpr Index kDotStage = 128 * kLanes;
 // kLanes / kOuts rows from `row` on, against all the weights. Each sum has the same bits for any kOuts.
 template <class Rule, int kOuts, class Item>
 __attribute__((noinline)) void dot_rows(const Dots job, Index row, const Block<Item> weights,
-                                        Upcoming& ahead) {
+                                        Prefetches& prefetch) {
   constexpr int kRows = kLanes / kOuts;
   const Index n_rows = min(kRows, job.ins.n_rows - row);
-  Upcoming next = ahead;
+  Prefetches next = prefetch;
   // Past the last row or output, the last one is computed again.
   const float* ins[kRows];
   UNROLL for (int r = 0; r < kRows; ++r) ins[r] = job.ins.row(row + min(r, n_rows - 1));
@@ -74,16 +74,16 @@ __attribute__((noinline)) void dot_rows(const Dots job, Index row, const Block<I
   Index out = 0;
   for (; out + kOuts <= weights.n_rows; out += kOuts) block(out, kOuts);
   if (out < weights.n_rows) block(out, weights.n_rows - out);
-  ahead = next;
+  prefetch = next;
 }
 
 // Every row of job.ins against every row of `weights`.
-template <class Rule = Times, class Item>
-void dots(const Dots& job, const Block<Item> weights, Upcoming&& ahead = {}) {
+template <class Rule = ProductTerm, class Item>
+void dots(const Dots& job, const Block<Item> weights, Prefetches&& prefetch = {}) {
   for (Index row = 0, taken; row < job.ins.n_rows; row += taken) {
     const auto take = [&](auto rows) INLINE_LAMBDA {
       taken = rows;
-      dot_rows<Rule, kLanes / decltype(rows)::value>(job, row, weights, ahead);
+      dot_rows<Rule, kLanes / decltype(rows)::value>(job, row, weights, prefetch);
     };
     const Index left = job.ins.n_rows - row;
     if (left > 4 && weights.n_rows <= kLanes / 8)

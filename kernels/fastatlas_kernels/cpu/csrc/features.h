@@ -9,7 +9,7 @@
 
 namespace fastatlas {
 
-// Some rows of a matrix that is `dim` wide, each with a factor.
+// A weighted sum of some rows of a matrix that is `dim` wide.
 template <class Item>
 struct Terms {
   const Item* matrix;
@@ -56,7 +56,7 @@ inline void combine_features(const GateInputs& in, void* weight, const float* fa
     for (Index row = rows.first; row < rows.end(); ++row) {
       const Index at = row * in.top_k;
       Index used = in.top_k;
-      while (used > 0 && in.alpha[at + used - 1] == 0) --used;  // the values fall
+      while (used > 0 && in.alpha[at + used - 1] == 0) --used;  // the values are sorted, largest first
       Terms<std::remove_pointer_t<decltype(matrix)>>{matrix, in.dim, in.charts + at, factors + at, used}.sum(
           [out = to + row * in.dim](Index column, Vec sum, Index count)
               INLINE_LAMBDA { store_first(out + column, sum, count); });
@@ -65,8 +65,8 @@ inline void combine_features(const GateInputs& in, void* weight, const float* fa
 }
 
 inline void features_forward(const FeaturesForward& in, Index n_threads) {
-  GateForwardKernel(in, n_threads, GateForwardKernel::Weights::kRectified).run();
-  // Apart from the choosing, whose stream of encoders would push the decoders out of the cache.
+  GateForwardKernel(in, n_threads, GateForwardKernel::Activation::kRelu).run();
+  // A separate pass, since the encoders streaming through the first would evict the decoders from the cache.
   team_for_pairs(in, n_threads).split(in.n_rows, [&](Index first, Index end) {
     combine_features(in, in.dec_weight, in.alpha, {first, end - first}, in.y);
   });
@@ -78,7 +78,7 @@ class FeaturesBackwardKernel {
       : in_(in),
         team_(team_for_pairs(in, n_threads)),
         groups_(in, in.n_charts, in.top_k, in.charts),
-        pulls_(in.n_rows * in.top_k) {}
+        grad_values_(in.n_rows * in.top_k) {}
 
   void run() const {
     team_.split(in_.n_charts, [&](Index first, Index end) {
@@ -91,7 +91,7 @@ class FeaturesBackwardKernel {
     team_.run(groups_.used.size(), [&](Index index) { run_feature(groups_.used[index]); });
     if (in_.grad_x)
       team_.split(in_.n_rows, [&](Index first, Index end) {
-        combine_features(in_, in_.weight, pulls_.data(), {first, end - first}, in_.grad_x);
+        combine_features(in_, in_.weight, grad_values_.data(), {first, end - first}, in_.grad_x);
       });
   }
 
@@ -121,22 +121,25 @@ class FeaturesBackwardKernel {
     double bias = 0;
     for (Index done = 0; done < group.places.count; done += kRows) {
       Index rows[kRows], count = 0;
-      float values[kRows], pulls[kRows];
+      float values[kRows], grads[kRows];
       for (Index i = done; i < min(done + kRows, group.places.count); ++i) {
         const Index row = groups_.rows[group.places.first + i], pair = groups_.pairs[group.places.first + i];
         if (in_.alpha[pair] == 0) continue;
-        const float pull =
+        const float grad =
             dot(in_.grad_y + row * dim, decoder) + (in_.grad_values ? in_.grad_values[pair] : 0);
-        bias += pulls_.data()[pair] = pulls[count] = pull;
+        grad_values_.data()[pair] = grad;
+        bias += grad;
+        grads[count] = grad;
         values[count] = in_.alpha[pair];
         rows[count++] = row;
       }
       Terms<float>{in_.grad_y, dim, rows, values, count}.add_into(part);
-      Terms<float>{static_cast<float*>(in_.x), dim, rows, pulls, count}.add_into(part + stride);
+      Terms<float>{static_cast<float*>(in_.x), dim, rows, grads, count}.add_into(part + stride);
       if (staged && ((done + kRows) % kTile == 0 || done + kRows >= group.places.count))
-        carry(part, total, 2 * stride);
+        flush_partial(part, total, 2 * stride);
     }
-    const float *sums = staged ? total : part, narrow_bias = bias;
+    const float* sums = staged ? total : part;
+    const float narrow_bias = bias;
     (typed(in_.grad_dec_weight) + at).write(dim, sums);
     (typed(in_.grad_enc_weight) + at).write(dim, sums + stride);
     (typed(in_.grad_enc_bias) + group.chart).write(1, &narrow_bias);
@@ -145,7 +148,7 @@ class FeaturesBackwardKernel {
   const FeaturesBackward& in_;
   const Team team_;
   const Groups groups_;
-  const Buffer pulls_;  // dv [N, k], where the value is not zero
+  const Buffer grad_values_;  // dv [N, k], where the value is not zero
 };
 
 }  // namespace fastatlas

@@ -67,7 +67,7 @@ class GateBackwardKernel {
   void run_small() const {
     constexpr Index kStage = 16;  // charts in one sum
     const Index n_charts = in_.n_charts, n_sums = n_charts * (kDim + 1), n_runs = count_runs(in_.n_rows);
-    const Buffer pieces(n_runs * n_sums), widened(n_charts * kDim);
+    const Buffer partials(n_runs * n_sums), widened(n_charts * kDim);
     const float* weight = weight_.floats(n_charts * kDim, widened.data());
     team_.run(n_runs, [&](Index run) {
       float *grads, *spare, *x, *grad_x, *sums;  // the last is [chart][column, then the bias][lanes]
@@ -96,14 +96,15 @@ class GateBackwardKernel {
                   from_zero, Accumulate{grad_x, chart == 0});
         grad_x_.write_transposed(rows, {0, kDim}, grad_x);
       });
-      for (Index i = 0; i < n_sums; ++i) pieces.data()[run * n_sums + i] = sum_lanes(load(sums + i * kLanes));
+      for (Index i = 0; i < n_sums; ++i)
+        partials.data()[run * n_sums + i] = sum_lanes(load(sums + i * kLanes));
     });
     for (Index chart = 0; chart < n_charts; ++chart) {
       float totals[kLanes + 1] = {};
       for (int c = 0; c <= kDim; ++c) {
         double total = 0;
         for (Index run = 0; run < n_runs; ++run)
-          total += pieces.data()[run * n_sums + chart * (kDim + 1) + c];
+          total += partials.data()[run * n_sums + chart * (kDim + 1) + c];
         totals[c] = total;
       }
       write(chart, totals, totals[kDim]);
@@ -144,7 +145,7 @@ class GateBackwardKernel {
         x_.read(groups.rows[place], {0, dim}, row);
         add_scaled(part, grad, row, stride);
         bias += grad;
-        if (place + 1 == places.end() || (place + 1) % kTile == 0) carry(part, total, stride);
+        if (place + 1 == places.end() || (place + 1) % kTile == 0) flush_partial(part, total, stride);
       }
       write(chart, total, bias);
     });

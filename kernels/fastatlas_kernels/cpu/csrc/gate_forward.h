@@ -1,9 +1,11 @@
 // The gate: logits, top-k and softmax, for a tile of rows at a time.
 //
-// Logits go into a panel [chart][64]. Routed, that holds one block of charts, and only each row's best k
-// outlive it; when the tiles are too few for the cores, tasks share out the charts and their best are merged.
-// With many rows the logits come from `product`, and a distance gate's |c|^2 from a pass of their own. With
-// few they come from `dots`, in one pass over the centres.
+// Logits go into a panel [chart][64]. In a routed gate the panel holds one block of charts at a time, and
+// only each row's k largest logits are kept. When there are too few tiles for the cores, the charts are split
+// among tasks too, and the tasks' top k are merged.
+//
+// With many rows the logits come from `product`, and a distance gate's |c|^2 from a separate pass. With few
+// rows both come from `dots`, in one pass over the centres.
 #pragma once
 
 #include <functional>
@@ -22,12 +24,12 @@ inline Team team_for(const GateInputs& in, Index n_threads) {
 
 class GateForwardKernel {
  public:
-  // What becomes of the logits. Rectified ones are the values of features, and take no mask.
-  enum class Weights { kSoftmax, kRectified };
+  // What is applied to the logits. The features use the ReLU, and have no mask.
+  enum class Activation { kSoftmax, kRelu };
 
-  GateForwardKernel(const GateForward& in, Index n_threads, Weights weights = Weights::kSoftmax)
+  GateForwardKernel(const GateForward& in, Index n_threads, Activation activation = Activation::kSoftmax)
       : in_(in),
-        weights_(weights),
+        activation_(activation),
         team_(team_for(in, n_threads)),
         weight_{in.weight, in.weight_type},
         n_tiles_(ceil_div(in.n_rows, kTile)),
@@ -50,7 +52,7 @@ class GateForwardKernel {
   }
 
  private:
-  static constexpr Index kFewRows = 8;
+  static constexpr Index kFewRows = 8;      // up to here, `dots` beats a tile that is mostly empty
   static constexpr Index kCharts = 48;      // in a block: their logits take 12 KiB of L1
   static constexpr Index kDepth = 384;      // of one sum: more saves few additions, and rounds worse
   static constexpr Index kTaskWork = 4096;  // m D, below which a task takes several tiles
@@ -58,7 +60,7 @@ class GateForwardKernel {
   struct Workspace {
     float* x;        // [D][64] or, with few rows, [row][D]
     float* logits;   // [chart][64]
-    float* weights;  // a block of them, widened
+    float* weights;  // one block of charts' weights, converted to float32
     Workspace(const GateForwardKernel& kernel, Index n_logits) {
       const GateInputs& in = kernel.in_;
       take_scratch({{x, (kernel.few_ ? kFewRows : kTile) * round_up(in.dim, kLanes)},
@@ -79,27 +81,26 @@ class GateForwardKernel {
       take_scratch({{zeros, dim}, {norms, end - first}});
       std::fill_n(zeros, round_up(dim, kLanes), 0.0f);
       weight_.visit([&](const auto* all) {
-        dots<Nearness>({{zeros, 0, 1, dim}, norms, 0, 1}, block_of(all, dim, {first, end - first}, {0, dim}));
+        dots<DistanceTerm>({{zeros, 0, 1, dim}, norms, 0, 1},
+                           block_of(all, dim, {first, end - first}, {0, dim}));
       });
       add_scaled(offsets + first, 1 / *in_.temperature, norms, end - first);
     };
-    in_.n_charts* dim < 16 * kTaskWork ? add_norms(0, in_.n_charts) : team_.split(in_.n_charts, add_norms);
+    const bool worth_threads = in_.n_charts * dim >= 16 * kTaskWork;
+    if (worth_threads)
+      team_.split(in_.n_charts, add_norms);
+    else
+      add_norms(0, in_.n_charts);
   }
 
   Range read_rows(Index tile, const Workspace& space) const {
     const Range rows = nth_range(tile, kTile, in_.n_rows), columns{0, in_.dim};
     const RowReader x = RowReader::of(in_, in_.temperature ? 2 : 1);
-    few_ ? x.read(rows, columns, space.x, round_up(in_.dim, kLanes))
-         : x.read_transposed(rows, columns, space.x);
+    if (few_)
+      x.read(rows, columns, space.x, round_up(in_.dim, kLanes));
+    else
+      x.read_transposed(rows, columns, space.x);
     return rows;
-  }
-
-  // While they are in the cache.
-  void keep(Range rows) const {
-    if (!in_.kept_x) return;
-    const Array from{in_.x, in_.row_type}, to{in_.kept_x, in_.row_type};
-    const Index at = rows.first * in_.dim;
-    std::memcpy((to + at).data, (from + at).data, rows.count * in_.dim * from.item_bytes());
   }
 
   void find_logits(Index n_rows, Range charts, float* logits, const Workspace& space) const {
@@ -109,7 +110,7 @@ class GateForwardKernel {
       const Dots job{{space.x, round_up(dim, kLanes), n_rows, dim}, logits, 1, kTile};
       weight_.visit([&](const auto* all) {
         const auto block = block_of(all, dim, charts, {0, dim});
-        in_.temperature ? dots<Nearness>(job, block) : dots(job, block);
+        in_.temperature ? dots<DistanceTerm>(job, block) : dots(job, block);
       });
       for (Index i = 0; i < charts.count; ++i)
         for (Index r = 0; r < n_rows; r += kLanes)
@@ -139,17 +140,16 @@ class GateForwardKernel {
       const Range tiles = nth_range(task, step, n_tiles_);
       for (Index tile = tiles.first; tile < tiles.end(); ++tile) {
         const Range rows = read_rows(tile, space);
-        keep(rows);
         for (Index chart = 0; chart < in_.n_charts; chart += kCharts)
           find_logits(rows.count, {chart, min(kCharts, in_.n_charts - chart)}, space.logits + chart * kTile,
                       space);
-        weigh(rows, in_.n_charts, space.logits, take);
+        finish(rows, in_.n_charts, space.logits, take);
       }
     });
   }
 
   void run_routed(const Taker& take) const {
-    const Index k = in_.top_k, n_charts = in_.n_charts;
+    const Index k = max(in_.top_k, in_.n_tracked), n_charts = in_.n_charts;
     const Index length =
         round_up(max(8 * k, ceil_div(n_charts, ceil_div(wanted_tasks(), n_tiles_))), kCharts);
     const Index n_parts = ceil_div(n_charts, length);
@@ -158,7 +158,6 @@ class GateForwardKernel {
     team_.run(n_tiles_ * n_parts, [&](Index task) {
       const Workspace space(*this, kCharts + 2 * k);
       const Range rows = read_rows(task / n_parts, space), part = nth_range(task % n_parts, length, n_charts);
-      if (part.first == 0) keep(rows);
       const TopK best = n_parts > 1 ? best_of(task) : TopK(k, space.logits + kCharts * kTile);
       best.clear();
       for (Index chart = part.first; chart < part.end(); chart += kCharts) {
@@ -166,7 +165,7 @@ class GateForwardKernel {
         find_logits(rows.count, charts, space.logits, space);
         best.add(space.logits, charts, rows.count);
       }
-      if (n_parts == 1) weigh_best(rows, best, take);
+      if (n_parts == 1) finish_routed(rows, best, take);
     });
     if (n_parts > 1)
       team_.run(n_tiles_, [&](Index tile) {
@@ -174,21 +173,40 @@ class GateForwardKernel {
         const TopK best = best_of(tile * n_parts);
         for (Index part = 1; part < n_parts; ++part)
           best.merge(best_of(tile * n_parts + part), min(k, n_charts - part * length), rows.count);
-        weigh_best(rows, best, take);
+        finish_routed(rows, best, take);
       });
   }
 
-  void weigh_best(Range rows, const TopK& best, const Taker& take) const {
-    for (Index r = 0, row = rows.first; r < rows.count; ++r, ++row)
-      for (Index slot = 0; slot < best.k; ++slot)
-        in_.charts[row * best.k + slot] = !in_.mask || in_.mask[row] ? best.charts[slot * kTile + r] : slot;
-    weigh(rows, best.k, best.logits, take);
+  void finish_routed(Range rows, const TopK& best, const Taker& take) const {
+    write_charts(rows, best, in_.top_k, in_.charts);
+    if (in_.n_tracked) write_tracked(rows, best);
+    finish(rows, in_.top_k, best.logits, take);
   }
 
-  void weigh(Range rows, Index width, float* logits, const Taker& take) const {
+  // Each row's first `width` charts, into `to` [N, width].
+  void write_charts(Range rows, const TopK& best, Index width, Index* to) const {
+    for (Index r = 0, row = rows.first; r < rows.count; ++r, ++row) {
+      const bool counts = !in_.mask || in_.mask[row];
+      for (Index slot = 0; slot < width; ++slot)
+        to[row * width + slot] = counts ? best.charts[slot * kTile + r] : slot;
+    }
+  }
+
+  // The softmax over all of `best`, for a tracker. It overwrites best.charts, and leaves best.logits alone.
+  void write_tracked(Range rows, const TopK& best) const {
+    write_charts(rows, best, best.k, in_.tracked_charts);
+    float* alpha = best.charts;
+    std::copy_n(best.logits, best.k * kTile, alpha);
+    const RowFlags flags(in_.mask, rows);
+    for (Index r = 0; r < rows.count; r += kLanes) softmax(alpha + r, best.k, load(flags.counts + r));
+    store_transposed(alpha, block_of(in_.tracked_alpha, best.k, rows, {0, best.k}));
+  }
+
+  // Turns a panel of logits into weights, in place, and hands them to `take`.
+  void finish(Range rows, Index width, float* logits, const Taker& take) const {
     const RowFlags flags(in_.mask, rows);
     for (Index r = 0; r < rows.count; r += kLanes) {
-      if (weights_ == Weights::kRectified) {
+      if (activation_ == Activation::kRelu) {
         for (float* at = logits + r; at < logits + width * kTile; at += kTile)
           store(at, larger(Vec{}, load(at)));
         continue;
@@ -200,7 +218,7 @@ class GateForwardKernel {
   }
 
   const GateForward& in_;
-  const Weights weights_;
+  const Activation activation_;
   const Team team_;
   const Array weight_;
   const Index n_tiles_;

@@ -1,14 +1,15 @@
-// Backward of grouped_forward.h. A task takes a run of one chart's pairs, a block of them at a time:
+// Backward of grouped_forward.h. A task takes a run (a range of one chart's pairs), a batch at a time:
 //
 //   y again, from the saved codes  ->  dy = alpha (g + 2 g_e (y - x)) where y > 0, and dalpha
 //   grad_codes = dy Wd where the code > 0
 //   dWd^T and dbd += [codes, 1]^T dy      dWe += grad_codes^T x
 //
-// A crowded chart is cut into several runs, whose sums are added in order. Then dx is summed in patches.
+// A chart with many pairs is cut into several runs, whose partial sums are added in order. Then dx is summed
+// in output blocks. g is the gradient of x_hat, and g_e that of the chart error.
 #pragma once
 
 #include "dots.h"
-#include "patches.h"
+#include "output_blocks.h"
 
 namespace fastatlas {
 
@@ -32,8 +33,8 @@ class GroupedBackwardKernel {
         groups_.each_unused(first, end, [&](Index chart, Index count) { zero(chart, count); });
       });
     if (!in_.grad_x) return;
-    const Patches patches(in_, groups_, false);
-    patches.each(team_, [&](const Patch& patch) { row_gradient(patches, patch); });
+    const OutputBlocks blocks(in_, groups_, false);
+    blocks.each(team_, [&](const OutputBlock& block) { row_gradient(blocks, block); });
   }
 
  private:
@@ -42,46 +43,46 @@ class GroupedBackwardKernel {
 
   struct Run {
     Group group;
-    Index piece;  // where its sums wait for those of the chart's other runs, or -1
+    Index partial;  // the index of its partial sums, or -1 if it is its chart's only run
   };
 
   void sum_runs() const {
     const Index longest = max(4 * step_, ceil_div(groups_.size(), wanted_tasks()));
     std::vector<Run> runs;
-    std::vector<Group> crowded;  // with ranges of pieces
-    Index n_pieces = 0;
+    std::vector<Group> split_charts;  // those with several runs, each with its range of partial sums
+    Index n_partials = 0;
     for (const auto& [chart, places] : groups_.used) {
       const Index n = ceil_div(places.count, longest), length = ceil_div(places.count, n);
-      if (n > 1) crowded.push_back({chart, {n_pieces, n}});
+      if (n > 1) split_charts.push_back({chart, {n_partials, n}});
       for (Index i = 0; i < n; ++i) {
         const Range part = nth_range(i, length, places.count);
-        runs.push_back({{chart, {places.first + part.first, part.count}}, n > 1 ? n_pieces++ : -1});
+        runs.push_back({{chart, {places.first + part.first, part.count}}, n > 1 ? n_partials++ : -1});
       }
     }
-    const Buffer pieces(n_pieces * sums_size());
-    const auto piece = [&](Index i) { return pieces.data() + i * sums_size(); };
+    const Buffer partials(n_partials * sums_size());
+    const auto partial = [&](Index i) { return partials.data() + i * sums_size(); };
     team_.run(runs.size(), [&](Index i) {
       const Index next = runs[min(i + 2, runs.size() - 1)].group.chart;
-      sum_run(runs[i].group, next, runs[i].piece < 0 ? nullptr : piece(runs[i].piece));
+      sum_run(runs[i].group, next, runs[i].partial < 0 ? nullptr : partial(runs[i].partial));
     });
-    team_.run(crowded.size(), [&](Index i) {
-      const auto [chart, parts] = crowded[i];
+    team_.run(split_charts.size(), [&](Index i) {
+      const auto [chart, parts] = split_charts[i];
       for (Index p = parts.first + 1; p < parts.end(); ++p)
-        add_scaled(piece(parts.first), 1, piece(p), sums_size());
-      write(chart, piece(parts.first));
+        add_scaled(partial(parts.first), 1, partial(p), sums_size());
+      write(chart, partial(parts.first));
     });
   }
 
   struct Workspace {
-    float *decoder, *bias, *row_origin;  // Wd^T [d][stride], and two [stride]
-    float *x, *dy;                       // [pair][stride]; x is less its origin, and dy starts as g
-    float* codes;                        // [pair][d + 1]: less their origin, and then 1
-    float *alpha, *grad_error, *along;   // [pair], and two [pair][lanes]
+    float *decoder, *bias, *row_origin;          // Wd^T [d][stride], and two [stride]
+    float *x, *dy;                               // [pair][stride]; x is less its origin, and dy starts as g
+    float* codes;                                // [pair][d + 1]: less their origin, and then 1
+    float *alpha, *grad_error, *grad_alpha_sum;  // [pair], and two [pair][lanes]
     float* sums;
   };
 
-  // The sums go to `piece` or, if that is null, to the chart's gradients.
-  void sum_run(const Group& group, Index next, float* piece) const {
+  // The sums go to `partial` or, if that is null, to the chart's gradients.
+  void sum_run(const Group& group, Index next, float* partial) const {
     const Index dim = in_.dim, d = in_.chart_dim, chart = group.chart;
     Workspace space;
     take_scratch({{space.decoder, d * stride_},
@@ -92,9 +93,9 @@ class GroupedBackwardKernel {
                   {space.codes, step_ * (d + 1)},
                   {space.alpha, step_},
                   {space.grad_error, step_ * kLanes},
-                  {space.along, step_ * kLanes},
-                  {space.sums, piece ? 0 : sums_size()}});
-    if (piece) space.sums = piece;
+                  {space.grad_alpha_sum, step_ * kLanes},
+                  {space.sums, partial ? 0 : sums_size()}});
+    if (partial) space.sums = partial;
     weights_.dec_weight.visit([&](const auto* all) {
       load_transposed(Block{all + chart * dim * d, d, dim, d}, space.decoder, stride_);
     });
@@ -104,21 +105,21 @@ class GroupedBackwardKernel {
     float* enc_bias = space.sums + (2 * d + 1) * stride_;
     std::fill_n(enc_bias, d, 0.0f);
 
-    Upcoming ahead{{weights_.dec_weight + next * dim * d, dim * d}, {}};
+    Prefetches prefetch{{weights_.dec_weight + next * dim * d, dim * d}, {}};
     const Index step = even_step(group.places.count, step_, 12);
     for (Index place = group.places.first; place < group.places.end(); place += step) {
       const Range places{place, min(step, group.places.end() - place)};
       const Index n = places.count;
       gather(chart, places, space);
       in_.grad_error ? output_gradient<true>(places, space) : output_gradient<false>(places, space);
-      // Of the two gathers, the next block's x is foreseen here.
-      ahead.rows = {{in_.x, in_.row_type},
-                    dim,
-                    groups_.rows.data() + places.end(),
-                    min(step, groups_.size() - places.end())};
+      // The next batch gathers rows of x and of g. Only those of x are prefetched.
+      prefetch.rows = {{in_.x, in_.row_type},
+                       dim,
+                       groups_.rows.data() + places.end(),
+                       min(step, groups_.size() - places.end())};
       float* grad_codes = grad_codes_.data() + place * d;
       dots({{space.dy, stride_, n, dim}, grad_codes, d, 1},
-           Block<const float>{space.decoder, stride_, d, dim}, std::move(ahead));
+           Block<const float>{space.decoder, stride_, d, dim}, std::move(prefetch));
       for (Index i = 0; i < n; ++i)
         each_vector(d, [&](Index k, Index count) INLINE_LAMBDA {
           float* at = grad_codes + i * d + k;
@@ -133,7 +134,7 @@ class GroupedBackwardKernel {
       product({grad_codes, 1, d, space.x, d, n, dim, stride_}, from_zero,
               Accumulate{space.sums + (d + 1) * stride_, is_first, stride_});
     }
-    if (!piece) write(chart, space.sums);
+    if (!partial) write(chart, space.sums);
   }
 
   void gather(Index chart, Range places, const Workspace& space) const {
@@ -149,7 +150,7 @@ class GroupedBackwardKernel {
       codes[d] = 1;
       space.alpha[i] = in_.alpha[groups_.pairs[place]];
       if (in_.grad_error) store(space.grad_error + i * kLanes, splat(in_.grad_error[row] * error_unit(in_)));
-      store(space.along + i * kLanes, Vec{});
+      store(space.grad_alpha_sum + i * kLanes, Vec{});
     }
   }
 
@@ -165,19 +166,20 @@ class GroupedBackwardKernel {
                   each_out(sums, [&](int o, Vec sum) INLINE_LAMBDA {
                     const Index i = out + o, at = i * stride + lane;
                     const Vec y = larger(lowest, sum + bias);
-                    Vec upstream = load(space.dy + at), along = load(space.along + i * kLanes) + upstream * y;
+                    Vec upstream = load(space.dy + at);
+                    Vec grad_alpha_sum = load(space.grad_alpha_sum + i * kLanes) + upstream * y;
                     if constexpr (kWithError) {
-                      const Vec miss = y - origin - load(space.x + at);
-                      const Vec pull = load(space.grad_error + i * kLanes) * miss;
-                      along += pull * miss;
-                      upstream += 2 * pull;
+                      const Vec difference = y - origin - load(space.x + at);
+                      const Vec half_grad = load(space.grad_error + i * kLanes) * difference;
+                      grad_alpha_sum += half_grad * difference;
+                      upstream += 2 * half_grad;
                     }
-                    store(space.along + i * kLanes, along);
+                    store(space.grad_alpha_sum + i * kLanes, grad_alpha_sum);
                     store(space.dy + at, where_above(y, lowest, space.alpha[i] * upstream));
                   });
                 });
     for (Index i = 0; i < places.count; ++i)
-      in_.grad_alpha[groups_.pairs[places.first + i]] = sum_lanes(load(space.along + i * kLanes));
+      in_.grad_alpha[groups_.pairs[places.first + i]] = sum_lanes(load(space.grad_alpha_sum + i * kLanes));
   }
 
   void write(Index chart, const float* sums) const {
@@ -199,22 +201,22 @@ class GroupedBackwardKernel {
     (grads_.dec_bias + chart * dim).zero(count * dim);
   }
 
-  void row_gradient(const Patches& patches, const Patch& patch) const {
+  void row_gradient(const OutputBlocks& blocks, const OutputBlock& block) const {
     const Index dim = in_.dim, d = in_.chart_dim;
     float *total, *spare, *encoder;
-    take_scratch({{total, patch.size()}, {spare, patches.spare_size(patch)}, {encoder, d * kTile}});
-    patches.sum(patch, total, spare, [&](const Group& group, Index next, float* sums) {
-      for (Index c = 0; c < patch.columns.count; c += kTile) {
-        const Range columns{patch.columns.first + c, min(kTile, patch.columns.count - c)};
+    take_scratch({{total, block.size()}, {spare, blocks.spare_size(block)}, {encoder, d * kTile}});
+    blocks.sum(block, total, spare, [&](const Group& group, Index next, float* sums) {
+      for (Index c = 0; c < block.columns.count; c += kTile) {
+        const Range columns{block.columns.first + c, min(kTile, block.columns.count - c)};
         for (Index k = 0; k < d; ++k)
-          Lookahead(weights_.enc_weight + ((next * d + k) * dim + columns.first), columns.count).fetch_all();
+          Prefetcher(weights_.enc_weight + ((next * d + k) * dim + columns.first), columns.count).fetch_all();
         weights_.enc_weight.visit([&](const auto* all) {
           load_straight(block_of(all, dim, {group.chart * d, d}, columns), encoder);
         });
         const Index first = group.places.first;
         product({grad_codes_.data() + first * d, d, 1, encoder, group.places.count, d, columns.count},
                 from_zero,
-                [rows = groups_.rows.data() + first, top = patch.rows.first, stride = patch.stride,
+                [rows = groups_.rows.data() + first, top = block.rows.first, stride = block.stride,
                  to = sums + c](Index out, Index lane, const auto& terms) INLINE_LAMBDA {
                   each_out(terms, [&](int o, Vec term) INLINE_LAMBDA {
                     add_to(to + (rows[out + o] - top) * stride + lane, term);
@@ -223,9 +225,9 @@ class GroupedBackwardKernel {
       }
     });
     const RowWriter grad_x = grad_x_writer(in_);
-    for (Index r = 0; r < patch.rows.count; ++r) {
-      add_error_pull(in_, patch.rows.first + r, patch.columns, total + r * patch.stride);
-      grad_x.write(patch.rows.first + r, patch.columns, total + r * patch.stride);
+    for (Index r = 0; r < block.rows.count; ++r) {
+      add_error_gradient(in_, block.rows.first + r, block.columns, total + r * block.stride);
+      grad_x.write(block.rows.first + r, block.columns, total + r * block.stride);
     }
   }
 
@@ -235,7 +237,7 @@ class GroupedBackwardKernel {
   const Groups groups_;
   const Buffer grad_codes_;  // [place][d]
   const Index stride_;       // an odd number of cache lines, so that a column's rows fall in different sets
-  const Index step_;         // pairs in a block, whose x and dy stay in L2
+  const Index step_;         // pairs in a batch, whose x and dy stay in L2
 };
 
 }  // namespace fastatlas

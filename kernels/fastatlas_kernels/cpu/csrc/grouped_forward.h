@@ -3,11 +3,11 @@
 // the rows and the codes as those are gathered.
 //
 //   encode   a chart's rows, gathered  ->  dots with We  ->  codes [place][d]
-//   mix      for a patch of x_hat and each chart: 64 columns of Wd, transposed  ->  += alpha * relu(y)
+//   mix      for a block of x_hat and each chart: 64 columns of Wd, transposed  ->  += alpha * relu(y)
 #pragma once
 
 #include "dots.h"
-#include "patches.h"
+#include "output_blocks.h"
 
 namespace fastatlas {
 
@@ -24,15 +24,15 @@ class GroupedForwardKernel {
 
   void run() const {
     team_.split(groups_.size(), [&](Index first, Index end) { encode(first, end); });
-    const Patches patches(in_, groups_, in_.error);
+    const OutputBlocks blocks(in_, groups_, in_.error);
     const Index n_rows = in_.n_rows;
-    const Buffer errors(in_.error ? patches.n_strips() * n_rows : 0);
-    patches.each(team_,
-                 [&](const Patch& patch) { mix(patches, patch, errors.data() + patch.strip * n_rows); });
+    const Buffer errors(in_.error ? blocks.n_strips() * n_rows : 0);
+    blocks.each(team_,
+                [&](const OutputBlock& block) { mix(blocks, block, errors.data() + block.strip * n_rows); });
     if (!in_.error) return;
     for (Index row = 0; row < n_rows; ++row) {
       double total = 0;
-      for (Index strip = 0; strip < patches.n_strips(); ++strip) total += errors.data()[strip * n_rows + row];
+      for (Index strip = 0; strip < blocks.n_strips(); ++strip) total += errors.data()[strip * n_rows + row];
       in_.error[row] = total * error_unit(in_);
     }
   }
@@ -49,19 +49,19 @@ class GroupedForwardKernel {
       const Index chart = group->chart, stop = min(end, group->places.end());
       const float* row_origin = in_.row_origin ? in_.row_origin + chart * dim : nullptr;
       const float* bias = (weights_.enc_bias + chart * d).floats(d, spare);
-      Upcoming ahead;
-      if (group < last) ahead.weights = {weights_.enc_weight + group[1].chart * d * dim, d * dim};
+      Prefetches prefetch;
+      if (group < last) prefetch.weights = {weights_.enc_weight + group[1].chart * d * dim, d * dim};
       for (Index place = max(first, group->places.first); place < stop; place += step) {
         const Index count = min(step, stop - place);
         for (Index i = 0; i < count; ++i) {
           x_.read(groups_.rows[place + i], {0, dim}, rows + i * stride, row_origin);
           alpha_.data()[place + i] = in_.alpha[groups_.pairs[place + i]];
         }
-        ahead.rows = {x_.array, dim, groups_.rows.data() + place + count, min(step, end - place - count)};
+        prefetch.rows = {x_.array, dim, groups_.rows.data() + place + count, min(step, end - place - count)};
         float* centred = centred_.data() + place * d;
         weights_.enc_weight.visit([&](const auto* all) {
           dots({{rows, stride, count, dim}, centred, d, 1}, Block{all + chart * d * dim, dim, d, dim},
-               std::move(ahead));
+               std::move(prefetch));
         });
         for (Index i = 0; i < count; ++i)
           each_vector(d, [&](Index k, Index n) INLINE_LAMBDA {
@@ -76,33 +76,33 @@ class GroupedForwardKernel {
   }
 
   struct Workspace {
-    float *mixed, *spare, *x;  // of the patch
+    float *mixed, *spare, *x;  // of the block
     float* squares;            // [pair][lanes], of one chart
-    float *decoder, *bias;     // [d][64], and a row of the patch
-    float* y;                  // a row of the patch
+    float *decoder, *bias;     // [d][64], and a row of the block
+    float* y;                  // a row of the block
   };
 
-  void mix(const Patches& patches, const Patch& patch, float* errors) const {
-    const Range rows = patch.rows, columns = patch.columns;
+  void mix(const OutputBlocks& blocks, const OutputBlock& block, float* errors) const {
+    const Range rows = block.rows, columns = block.columns;
     Workspace space;
-    take_scratch({{space.mixed, patch.size()},
-                  {space.spare, patches.spare_size(patch)},
-                  {space.x, in_.error ? patch.size() : 0},
+    take_scratch({{space.mixed, block.size()},
+                  {space.spare, blocks.spare_size(block)},
+                  {space.x, in_.error ? block.size() : 0},
                   {space.squares, in_.error ? groups_.largest * kLanes : 0},
                   {space.decoder, in_.chart_dim * kTile},
-                  {space.bias, patch.stride},
-                  {space.y, patch.stride}});
+                  {space.bias, block.stride},
+                  {space.y, block.stride}});
     if (in_.error) {
-      x_.read(rows, columns, space.x, patch.stride);
+      x_.read(rows, columns, space.x, block.stride);
       std::fill_n(space.squares, groups_.largest * kLanes, 0.0f);
     }
-    patches.sum(patch, space.mixed, space.spare, [&](const Group& group, Index next, float* sums) {
-      in_.error ? add_chart<true>(group, next, patch, sums, space)
-                : add_chart<false>(group, next, patch, sums, space);
+    blocks.sum(block, space.mixed, space.spare, [&](const Group& group, Index next, float* sums) {
+      in_.error ? add_chart<true>(group, next, block, sums, space)
+                : add_chart<false>(group, next, block, sums, space);
       if (!in_.error) return;
       for (Index i = 0, place = group.places.first; i < group.places.count; ++i, ++place) {
         float* squares = space.squares + i * kLanes;
-        add_to(sums + (groups_.rows[place] - rows.first + 1) * patch.stride - kLanes,
+        add_to(sums + (groups_.rows[place] - rows.first + 1) * block.stride - kLanes,
                alpha_.data()[place] * load(squares));
         store(squares, Vec{});
       }
@@ -110,33 +110,33 @@ class GroupedForwardKernel {
     const RowWriter x_hat = x_hat_writer(in_);
     for (Index r = 0; r < rows.count; ++r) {
       const Index row = rows.first + r;
-      float* mixed = space.mixed + r * patch.stride;
+      float* mixed = space.mixed + r * block.stride;
       x_hat.write(row, columns, mixed);
-      if (in_.error) errors[row] = sum_lanes(load(mixed + patch.stride - kLanes));
+      if (in_.error) errors[row] = sum_lanes(load(mixed + block.stride - kLanes));
       if (!in_.residual) continue;
-      double mass = 0;
-      for (Index slot = 0; slot < in_.n_weights; ++slot) mass += in_.alpha[row * in_.n_weights + slot];
-      add_scaled(mixed, -mass, space.x + r * patch.stride, columns.count);
+      double alpha_sum = 0;
+      for (Index slot = 0; slot < in_.n_weights; ++slot) alpha_sum += in_.alpha[row * in_.n_weights + slot];
+      add_scaled(mixed, -alpha_sum, space.x + r * block.stride, columns.count);
       std::copy_n(mixed, columns.count, in_.residual + row * in_.dim + columns.first);
     }
   }
 
   template <bool kWithError>
-  void add_chart(const Group& group, Index next, const Patch& patch, float* mixed,
+  void add_chart(const Group& group, Index next, const OutputBlock& block, float* mixed,
                  const Workspace& space) const {
-    const Index dim = in_.dim, d = in_.chart_dim, width = patch.columns.count;
-    const Index at = group.chart * dim + patch.columns.first, next_at = next * dim + patch.columns.first;
+    const Index dim = in_.dim, d = in_.chart_dim, width = block.columns.count;
+    const Index at = group.chart * dim + block.columns.first, next_at = next * dim + block.columns.first;
     const Index first = group.places.first, n_pairs = group.places.count;
     const float* codes = centred_.data() + first * d;
     weights_.dec_bias.visit(
         [&](const auto* all) { load_straight(Block{all + at, 0, 1, width}, space.bias); });
-    Lookahead(weights_.dec_bias + next_at, width).fetch_all();
-    Lookahead ahead(weights_.dec_weight + next_at * d, width * d);
+    Prefetcher(weights_.dec_bias + next_at, width).fetch_all();
+    Prefetcher prefetch(weights_.dec_weight + next_at * d, width * d);
 
-    // For the patch's columns from the c-th on.
+    // For the block's columns from the c-th on.
     const auto finish_from = [&](Index c) INLINE_LAMBDA {
       return [floor = activation_floor(in_), rows = groups_.rows.data() + first,
-              alpha = alpha_.data() + first, top = patch.rows.first, stride = patch.stride, mixed = mixed + c,
+              alpha = alpha_.data() + first, top = block.rows.first, stride = block.stride, mixed = mixed + c,
               x = space.x + c, bias = space.bias + c,
               squares = space.squares](Index out, Index lane, const auto& sums) INLINE_LAMBDA {
         const Vec offset = load(bias + lane), lowest = splat(floor);
@@ -145,15 +145,15 @@ class GroupedForwardKernel {
           const Vec y = larger(lowest, sum + offset), weight = splat(alpha[out + o]);
           add_to(mixed + r * stride + lane, weight * y);
           if constexpr (kWithError) {
-            const Vec miss = y - load(x + r * stride + lane);
-            add_to(squares + (out + o) * kLanes, miss * miss);
+            const Vec difference = y - load(x + r * stride + lane);
+            add_to(squares + (out + o) * kLanes, difference * difference);
           }
         });
       };
     };
-    if (n_pairs == 1) {  // which does not pay for a transposition
+    if (n_pairs == 1) {  // one row does not repay transposing the decoder
       weights_.dec_weight.visit([&](const auto* all) {
-        dots({{codes, d, 1, d}, space.y, 0, 1}, Block{all + at * d, d, width, d}, {ahead, {}});
+        dots({{codes, d, 1, d}, space.y, 0, 1}, Block{all + at * d, d, width, d}, {prefetch, {}});
       });
       const auto finish = finish_from(0);
       each_vector(width, [&](Index lane, Index count) INLINE_LAMBDA {
@@ -164,7 +164,7 @@ class GroupedForwardKernel {
     }
     for (Index c = 0; c < width; c += kTile) {
       const Index n_columns = min(kTile, width - c);
-      ahead.fetch(ceil_div(n_columns * d * weights_.dec_weight.item_bytes(), 64));
+      prefetch.fetch(ceil_div(n_columns * d * weights_.dec_weight.item_bytes(), 64));
       weights_.dec_weight.visit([&](const auto* all) {
         load_transposed(Block{all + (at + c) * d, d, n_columns, d}, space.decoder);
       });

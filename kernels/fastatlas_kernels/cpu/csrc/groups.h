@@ -1,4 +1,6 @@
-// The (row, chart) pairs of a call, sorted by chart and then by row. A pair is a place in alpha.
+// The (row, chart) pairs of a call, sorted by chart and then by row.
+//
+// A pair is named by its index in alpha, row * width + slot. Its position in the sorted list is its "place".
 #pragma once
 
 #include <stdexcept>
@@ -9,7 +11,7 @@
 
 namespace fastatlas {
 
-// One chart, and where some of its pairs stand in the sorted list.
+// One chart, and where some of its pairs are in the sorted list.
 struct Group {
   Index chart;
   Range places;

@@ -11,20 +11,20 @@
 
 namespace fastatlas {
 
-// Inference holds alpha and the codes for only so many rows at a time.
-inline Index wave_rows(Index floats_per_row) {
-  constexpr Index kWaveFloats = 8 << 20;
-  return round_up(ceil_div(kWaveFloats, floats_per_row), kTile);
+// Inference holds alpha and the codes for one chunk of rows at a time.
+inline Index chunk_rows(Index floats_per_row) {
+  constexpr Index kChunkFloats = 8 << 20;  // more takes memory; fewer reads the weights more often
+  return round_up(ceil_div(kChunkFloats, floats_per_row), kTile);
 }
 
-inline void keep_rows(FramedRows& in, Range rows) {
+inline void restrict_to_rows(FramedRows& in, Range rows) {
   in.n_rows = rows.count;
   in.x = (Array{in.x, in.row_type} + rows.first * in.dim).data;
   if (in.mask) in.mask += rows.first;
 }
 
-inline MixForward wave_of(MixForward in, Range rows) {
-  keep_rows(in, rows);
+inline MixForward chunk_of(MixForward in, Range rows) {
+  restrict_to_rows(in, rows);
   in.x_hat = (Array{in.x_hat, in.out_type} + rows.first * in.dim).data;
   if (in.alpha) in.alpha += rows.first * in.n_weights;
   if (in.charts) in.charts += rows.first * in.n_weights;
@@ -32,7 +32,7 @@ inline MixForward wave_of(MixForward in, Range rows) {
   return in;
 }
 
-inline void mix_wave(const MixForward& in, Index n_threads) {
+inline void run_mix_kernel(const MixForward& in, Index n_threads) {
   if (in.kernel == MixKernel::kDense) return DenseForwardKernel(in, n_threads).run();
   if (in.kernel == MixKernel::kGrouped) return GroupedForwardKernel(in, n_threads).run();
   with_small_dim_kernel(in, [&](auto kernel) { kernel.forward(in, n_threads); });
@@ -42,10 +42,10 @@ inline void mix_forward(const MixForward& in, Index n_threads) {
   const Index n_codes = in.n_weights * in.chart_dim;
   const bool holds_codes =
       in.kernel == MixKernel::kGrouped || n_codes > DenseForwardKernel::kMostCodesInScratch;
-  if (in.codes || !holds_codes) return mix_wave(in, n_threads);
-  const Index step = wave_rows(n_codes);
+  if (in.codes || !holds_codes) return run_mix_kernel(in, n_threads);
+  const Index step = chunk_rows(n_codes);
   for (Index i = 0; i * step < in.n_rows; ++i)
-    mix_wave(wave_of(in, nth_range(i, step, in.n_rows)), n_threads);
+    run_mix_kernel(chunk_of(in, nth_range(i, step, in.n_rows)), n_threads);
 }
 
 inline void dense_backward(const MixBackward& in, Index n_threads) {
@@ -55,14 +55,20 @@ inline void dense_backward(const MixBackward& in, Index n_threads) {
   const FoldedGradients grads(in);
   const Buffer grad_codes(round_up(in.n_rows, kTile) * n_codes);
   DecoderBackwardKernel(in, weights, grads, grad_codes.data()).run(team);
-  const auto pull = [&](Index row, Range columns, float* grad_x) {
-    add_error_pull(in, row, columns, grad_x);
+  const auto add_error_term = [&](Index row, Range columns, float* grad_x) {
+    add_error_gradient(in, row, columns, grad_x);
   };
   const Array encoders{weights.enc_weight, Type::kFloat32};
-  LinearBackward{
-      in.n_rows,         in.dim, n_codes, grad_codes.data(), RowReader::of(in), encoders, grads.enc_weight,
-      grad_x_writer(in), pull}
-      .run(team);
+  const LinearBackward encoder_backward{/*n_rows=*/in.n_rows,
+                                        /*dim=*/in.dim,
+                                        /*n_outs=*/n_codes,
+                                        /*grads=*/grad_codes.data(),
+                                        /*x=*/RowReader::of(in),
+                                        /*weight=*/encoders,
+                                        /*grad_weight=*/grads.enc_weight,
+                                        /*grad_x=*/grad_x_writer(in),
+                                        /*adjust_grad_x=*/add_error_term};
+  encoder_backward.run(team);
   grads.unfold(team);
 }
 
@@ -72,7 +78,7 @@ inline void mix_backward(const MixBackward& in, Index n_threads) {
   with_small_dim_kernel(in, [&](auto kernel) { kernel.backward(in, n_threads); });
 }
 
-// For a point cloud, writing alpha and reading it again would be half the work, so it stays in L1.
+// At small D, writing alpha and reading it again would be half the work, so there it stays in L1.
 inline void layer_forward(const LayerForward& given, Index n_threads) {
   const GateForward& gate = given.gate;
   const MixForward& mix = given.mix;
@@ -84,18 +90,20 @@ inline void layer_forward(const LayerForward& given, Index n_threads) {
       });
     });
   }
-  const Index step = min(wave_rows(mix.n_weights), mix.n_rows);
+  const Index step = min(chunk_rows(mix.n_weights), mix.n_rows);
   const Buffer alpha(step * mix.n_weights);
   std::vector<Index> charts(step * gate.top_k);
   for (Index i = 0; i * step < mix.n_rows; ++i) {
     const Range rows = nth_range(i, step, mix.n_rows);
-    GateForward some_gate = gate;
-    keep_rows(some_gate, rows);
-    MixForward some_mix = wave_of(mix, rows);
-    some_mix.alpha = some_gate.alpha = alpha.data();
-    some_mix.charts = some_gate.charts = gate.top_k ? charts.data() : nullptr;
-    GateForwardKernel(some_gate, n_threads).run();
-    mix_forward(some_mix, n_threads);
+    GateForward gate_chunk = gate;
+    restrict_to_rows(gate_chunk, rows);
+    MixForward mix_chunk = chunk_of(mix, rows);
+    gate_chunk.alpha = alpha.data();
+    gate_chunk.charts = gate.top_k ? charts.data() : nullptr;
+    mix_chunk.alpha = gate_chunk.alpha;
+    mix_chunk.charts = gate_chunk.charts;
+    GateForwardKernel(gate_chunk, n_threads).run();
+    mix_forward(mix_chunk, n_threads);
   }
 }
 

@@ -1,5 +1,5 @@
 // Backward through outs = x W^T, for the dense encoders and the dense gate: dx = grads W and dW = grads^T x.
-// Lanes run over 64 columns of D, so both results are written as they lie. A task owns its columns.
+// Lanes run over 64 columns of D, so neither result needs transposing. A task owns its columns.
 #pragma once
 
 #include <functional>
@@ -17,7 +17,7 @@ struct LinearBackward {
   float* grad_weight;
   RowWriter grad_x;  // with no data when it is not wanted
   // Called with each (row, columns, dx) before that is written.
-  std::function<void(Index, Range, float*)> amend = nullptr;
+  std::function<void(Index, Range, float*)> adjust_grad_x = nullptr;
 
   void run(const Team& team) const {
     const Index n_strips = ceil_div(dim, kTile), pieces = ceil_div(wanted_tasks(), n_strips);
@@ -53,7 +53,7 @@ struct LinearBackward {
                 from_zero, Accumulate{sums + r * kTile, out == 0});
         if (outs.end() < n_outs) continue;
         for (Index i = r; i < r + count; ++i) {
-          if (amend) amend(rows.first + i, columns, sums + i * kTile);
+          if (adjust_grad_x) adjust_grad_x(rows.first + i, columns, sums + i * kTile);
           grad_x.write(rows.first + i, columns, sums + i * kTile);
         }
       }

@@ -43,11 +43,11 @@ inline RowWriter grad_x_writer(const MixBackward& in) {
   return {{in.grad_x, in.row_type}, in.dim, in.mask, nullptr, 1 / scale_of(in), {in.grad_x_hat, in.out_type}};
 }
 
-// Adds the chart error's direct pull on x to some columns of one row's gradient.
-inline void add_error_pull(const MixBackward& in, Index row, Range columns, float* grad_x) {
+// The chart error depends on x directly too, through |y - x|^2. Adds that term to part of a row's gradient.
+inline void add_error_gradient(const MixBackward& in, Index row, Range columns, float* grad_x) {
   if (!in.grad_error) return;
-  const float pull = -2 * in.grad_error[row] * error_unit(in);
-  add_scaled(grad_x, pull, in.residual + row * in.dim + columns.first, columns.count);
+  const float factor = -2 * in.grad_error[row] * error_unit(in);
+  add_scaled(grad_x, factor, in.residual + row * in.dim + columns.first, columns.count);
 }
 
 }  // namespace fastatlas

@@ -34,21 +34,47 @@ Index word_of(PyObject* value) {
   return word;
 }
 
-// The Python arguments are the thread count, then the fields of Arguments.
+// The fields of a tuple, as the words of a struct. A nested tuple's fields take its place.
+template <Py_ssize_t kCapacity>
+struct StructWords {
+  Index words[kCapacity];
+  Py_ssize_t count = 0;  // of the fields seen, which may be more than were stored
+
+  // Returns false if Python raised an exception.
+  bool append(PyObject* tuple) {
+    const Py_ssize_t size = PyTuple_Size(tuple);
+    for (Py_ssize_t i = 0; i < size; ++i) {
+      PyObject* field = PyTuple_GetItem(tuple, i);
+      if (PyTuple_Check(field)) {
+        if (!append(field)) return false;
+        continue;
+      }
+      const Index word = word_of(field);
+      if (word == -1 && PyErr_Occurred()) return false;
+      if (count < kCapacity) words[count] = word;
+      ++count;
+    }
+    return true;
+  }
+};
+
+// The Python arguments are the thread count, and a tuple from arguments.py.
 template <class Arguments, void (*kKernel)(const Arguments&, Index)>
 PyObject* call(PyObject*, PyObject* given) {
   static_assert(sizeof(void*) == sizeof(Index));
   constexpr Py_ssize_t kWords = 1 + sizeof(Arguments) / sizeof(Index);
-  if (PyTuple_Size(given) != kWords)
-    return PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", kWords, PyTuple_Size(given));
-  Index words[kWords];
-  for (Py_ssize_t i = 0; i < kWords; ++i)
-    if ((words[i] = word_of(PyTuple_GetItem(given, i))) == -1 && PyErr_Occurred()) return nullptr;
+  StructWords<kWords> read;
+  if (!read.append(given)) return nullptr;
+  if (read.count != kWords)
+    return PyErr_Format(PyExc_TypeError,
+                        "the C++ kernel takes %zd values, got %zd: rebuild it with `pip install -e .`",
+                        kWords, read.count);
+  const Index n_threads = read.words[0];
   Arguments arguments;
-  std::memcpy(&arguments, words + 1, sizeof arguments);
+  std::memcpy(&arguments, read.words + 1, sizeof arguments);
   try {
     const WithoutGil released;
-    kKernel(arguments, words[0]);
+    kKernel(arguments, n_threads);
   } catch (const std::out_of_range& error) {
     return PyErr_Format(PyExc_IndexError, "%s", error.what());
   } catch (const std::bad_alloc&) {

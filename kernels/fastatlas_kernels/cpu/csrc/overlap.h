@@ -109,7 +109,8 @@ inline void overlap_backward(const OverlapBackward& in, Index n_threads) {
       take_scratch({{half, m * kWidth}});
       for (Index j = 0; j < m; ++j)
         for (Index i = column; i < column + kWidth; ++i)
-          half[j * kWidth + i - column] = i < m ? 0.5f * in.grad[i * m + j] + 0.5f * in.grad[j * m + i] : 0;
+          half[j * kWidth + i - column] =
+              i < m ? 0.5f * in.grad_total[i * m + j] + 0.5f * in.grad_total[j * m + i] : 0;
       Index row = in.n_rows * slice / n_slices;
       for (; row + kRows <= end; row += kRows) overlap_backward_block<kRows, kUsed>(in, half, row, column);
       for (; row < end; ++row) overlap_backward_block<1, kUsed>(in, half, row, column);

@@ -1,4 +1,4 @@
-// The yardstick of the benchmarks: multiply-adds in registers, on the kernels' threads and instruction set.
+// Measures the machine's peak for the benchmarks: multiply-adds in registers, on the kernels' threads.
 #pragma once
 
 #include "threads.h"

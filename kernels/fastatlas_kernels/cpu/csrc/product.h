@@ -1,9 +1,11 @@
-// The one register-blocked micro-kernel under every matrix product here:
+// The register-blocked micro-kernel under the matrix products of many rows:
 //
 //   sum[out][lane] = start(out) + sum over k of scalars[out][k] * panel[k][lane]
 //
 // The scalars are broadcast, so they are read in place whatever their strides. `finish` receives the sums
 // while they are still in registers, which is where each ReLU, weighting and error term happens.
+//
+// A "lane" is one float of a SIMD vector. A "panel" is a packed array whose last dimension runs over lanes.
 #pragma once
 
 #include "vector.h"

@@ -1,4 +1,4 @@
-// The way into and out of a kernel for [N, D] arrays: their dtype, the frame and the mask.
+// Reads and writes [N, D] arrays, applying their dtype, the frame and the mask.
 #pragma once
 
 #include "tiles.h"
@@ -29,8 +29,8 @@ struct RowReader {
     return {{in.x, in.row_type}, in.dim, in.mask, in.origin, gain / scale_of(in)};
   }
 
-  // Some columns of one row, less those of `less` [D] if given, and zeros to the end of the last vector.
-  INLINE void read(Index row, Range columns, float* to, const float* less = nullptr) const {
+  // Some columns of one row, minus those of `minus` [D] if given. The last vector is padded with zeros.
+  INLINE void read(Index row, Range columns, float* to, const float* minus = nullptr) const {
     if (mask && !mask[row]) return void(std::fill_n(to, round_up(columns.count, kLanes), 0.0f));
     array.visit([=, self = *this](const auto* rows) INLINE_LAMBDA {
       each_vector(columns.count, [&](Index i, Index count) INLINE_LAMBDA {
@@ -38,7 +38,7 @@ struct RowReader {
         Vec value = load_first(rows + row * self.dim + column, count);
         if (self.origin) value -= load_first(self.origin + column, count);
         value *= self.factor;
-        store(to + i, less ? value - load_first(less + column, count) : value);
+        store(to + i, minus ? value - load_first(minus + column, count) : value);
       });
     });
   }
@@ -61,7 +61,7 @@ struct RowReader {
     }
   }
 
-  Lookahead ahead(Index row, Range columns) const {
+  Prefetcher prefetcher(Index row, Range columns) const {
     return {array + (row * dim + columns.first), columns.count};
   }
 };

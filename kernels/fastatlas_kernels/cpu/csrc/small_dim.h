@@ -7,9 +7,9 @@
 
 namespace fastatlas {
 
-constexpr int kSmallDim = 4;  // _SMALL_DIM in mix.py
+constexpr int kSmallDim = 4;  // _MAX_SMALL_DIM in mix.py
 
-// A task takes a run of tiles.
+// A task takes a run, which is a range of consecutive tiles.
 inline Index count_runs(Index n_rows) {
   constexpr Index kLongestRun = 256;  // tiles in one float sum
   const Index n_tiles = ceil_div(n_rows, kTile);
@@ -28,7 +28,7 @@ class SmallDimKernel {
  public:
   static void forward(const MixForward& in, Index n_threads) {
     const Index n_runs = count_runs(in.n_rows);
-    const FoldedWeights weights(in, kAlone);
+    const FoldedWeights weights(in, kOneThread);
     team_for(in, n_threads).run(n_runs, [&](Index run) {
       each_tile(in.n_rows, run, n_runs, [&](Range rows) { forward_tile(in, weights, rows); });
     });
@@ -68,10 +68,10 @@ class SmallDimKernel {
 
   static void backward(const MixBackward& in, Index n_threads) {
     const Index n_runs = count_runs(in.n_rows), n_sums = in.n_charts * kParameters;
-    const FoldedWeights weights(in, kAlone);
+    const FoldedWeights weights(in, kOneThread);
     const FoldedGradients grads(in);
-    const Buffer pieces(n_runs * round_up(n_sums, kLanes));
-    const auto piece = [&](Index run) { return pieces.data() + run * round_up(n_sums, kLanes); };
+    const Buffer partials(n_runs * round_up(n_sums, kLanes));
+    const auto partial = [&](Index run) { return partials.data() + run * round_up(n_sums, kLanes); };
     team_for(in, n_threads).run(n_runs, [&](Index run) {
       float* sums;  // [chart][parameter][lanes]
       take_scratch({{sums, round_up(n_sums, kLanes) * kLanes}});
@@ -80,14 +80,14 @@ class SmallDimKernel {
       for (Index first = 0; first < n_sums; first += kLanes) {
         Vec parts[kLanes];
         UNROLL for (int i = 0; i < kLanes; ++i) parts[i] = load(sums + (first + i) * kLanes);
-        store(piece(run) + first, sum_each(parts));
+        store(partial(run) + first, sum_each(parts));
       }
     });
     Index next = 0;
     const auto write = [&](float* to, Index chart, Index count) {
       for (Index i = 0; i < count; ++i, ++next) {
         double total = 0;
-        for (Index run = 0; run < n_runs; ++run) total += piece(run)[next];
+        for (Index run = 0; run < n_runs; ++run) total += partial(run)[next];
         to[chart * count + i] = total;
       }
     };
@@ -97,7 +97,7 @@ class SmallDimKernel {
       write(grads.dec_weight, chart, kWeights);
       write(grads.dec_bias, chart, kDim);
     }
-    grads.unfold(kAlone);
+    grads.unfold(kOneThread);
   }
 
  private:
@@ -106,7 +106,7 @@ class SmallDimKernel {
                        kDecBias = kDecWeight + kWeights, kParameters = kDecBias + kDim;
   static constexpr Index kCharts = 64;  // at a time: their weights fill half of L1
 
-  static constexpr Team kAlone{1, 0};  // so few weights are not worth waking threads for
+  static constexpr Team kOneThread{1, 0};  // so few weights are not worth waking threads for
 
   struct Chart {
     const float *enc_weight, *enc_bias, *dec_weight, *dec_bias;
@@ -152,7 +152,7 @@ class SmallDimKernel {
         backward_chart(in, Chart(weights, first + i), rows.count, panels, panels.alpha + i * kTile,
                        sums + (first + i) * kParameters * kLanes);
       store_transposed(panels.alpha, block_of(in.grad_alpha, in.n_charts, rows, {first, n_charts}));
-      carry(panels.grad_x, grad_x, kDim * kTile);
+      flush_partial(panels.grad_x, grad_x, kDim * kTile);
     }
     if (in.grad_x) grad_x_writer(in).write_transposed(rows, {0, kDim}, grad_x);
   }
@@ -172,10 +172,12 @@ class SmallDimKernel {
         grad_alpha += upstream * y[c];
         grad_x[c] = load(panels.grad_x + c * kTile + lane);
         if (with_error) {
-          const Vec miss = y[c] - x[c], pull = load(panels.grad_error + lane) * miss;
-          grad_alpha += pull * miss;
-          upstream += pull + pull;
-          grad_x[c] -= weight * (pull + pull);
+          const Vec difference = y[c] - x[c];
+          const Vec half_grad =
+              load(panels.grad_error + lane) * difference;  // half the error's gradient in y
+          grad_alpha += half_grad * difference;
+          upstream += half_grad + half_grad;
+          grad_x[c] -= weight * (half_grad + half_grad);
         }
         const Vec dy = where_above(y[c], lowest, weight * upstream);
         sums[kDecBias + c] += dy;

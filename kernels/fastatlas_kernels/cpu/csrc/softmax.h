@@ -47,17 +47,17 @@ INLINE Vec sum_over(Index count, const Term& term) {
   return total;
 }
 
-// Turns one vector's column of logits into weights, which are 0 where `counts` is. Returns the entropy.
+// Turns one vector's column of logits into weights, which are 0 where `counts` is 0. Returns the entropy.
 INLINE Vec softmax(float* logits, Index n_charts, Vec counts) {
   const Vec floor = splat(kNegligibleLogit);
-  Vec most = load(logits), other = load(logits + (n_charts - 1) * kTile), moment{};
+  Vec largest = load(logits), other = load(logits + (n_charts - 1) * kTile), moment{};
   for (Index i = 0; i + 1 < n_charts; i += 2) {
-    most = larger(most, load(logits + i * kTile));
+    largest = larger(largest, load(logits + i * kTile));
     other = larger(other, load(logits + (i + 1) * kTile));
   }
-  most = larger(most, other);
+  largest = larger(largest, other);
   const Vec total = sum_over(n_charts, [&](Index i) INLINE_LAMBDA {
-    const Vec logit = larger(floor, load(logits + i * kTile) - most);
+    const Vec logit = larger(floor, load(logits + i * kTile) - largest);
     const Vec weight = where_above(logit, floor, exponential(logit));
     store(logits + i * kTile, weight);
     moment += weight * logit;

@@ -115,7 +115,7 @@ struct Array {
 
   void zero(Index count) const { std::memset(data, 0, count * item_bytes()); }
 
-  // The first `count` items as floats: where they lie, or widened into `spare`.
+  // The first `count` items as floats: in place if they are float32, or else converted into `spare`.
   const float* floats(Index count, float* spare) const {
     if (type == Type::kFloat32) return static_cast<float*>(data);
     read(count, spare);
@@ -123,16 +123,16 @@ struct Array {
   }
 };
 
-// Memory that will soon be read, which a busy loop asks for a little at a time. Asking for all of it at once
-// would stall the loop as the reads themselves would.
-class Lookahead {
+// Prefetches memory that will soon be read, a few cache lines in each turn of a busy loop. Prefetching all of
+// it at once would stall the loop, just as the reads themselves would.
+class Prefetcher {
  public:
-  Lookahead() = default;
-  Lookahead(Array first, Index count)
+  Prefetcher() = default;
+  Prefetcher(Array first, Index count)
       : next_(static_cast<char*>(first.data)), end_(next_ + count * first.item_bytes()) {}
 
   // Some rows of a matrix that is `width` wide.
-  Lookahead(Array matrix, Index width, const Index* rows, Index n_rows)
+  Prefetcher(Array matrix, Index width, const Index* rows, Index n_rows)
       : matrix_(static_cast<char*>(matrix.data)),
         row_bytes_(width * matrix.item_bytes()),
         rows_(rows),

@@ -14,7 +14,7 @@ namespace fastatlas {
 // GOMP_parallel of the runtime that torch loaded. The GNU, LLVM and Intel runtimes all export it.
 inline void (*openmp_parallel)(void (*)(void*), void*, unsigned, unsigned) = nullptr;
 
-// How many pieces a job should have. It follows the machine and not the thread count, so that sums are
+// How many tasks a job should have. It follows the machine and not the thread count, so that sums are
 // added in the same order, and give the same bits, whatever torch.set_num_threads says.
 inline Index wanted_tasks() {
   static const Index wanted = 4 * max(2, sysconf(_SC_NPROCESSORS_CONF));
@@ -81,6 +81,7 @@ inline void take_scratch(std::initializer_list<Part> parts) {
   for (const Part& part : parts) part.pointer = std::exchange(next, next + round_up(part.size, 16));
 }
 
+// The threads that run one kernel. Small jobs stay on the calling thread.
 class Team {
  public:
   constexpr Team(Index n_threads, double multiply_adds, Subnormals subnormals = Subnormals::kFlush)

@@ -141,8 +141,9 @@ void store_straight(const float* panel, const Block<Item> to, Index panel_stride
       store_first(to.row(r) + c, load(panel + r * panel_stride + c), to.n_columns - c);
 }
 
-// Moves a partial sum into its total. Rounding grows with a sum's length, so long ones are taken in stages.
-INLINE void carry(float* partial, float* total, Index count) {
+// Adds a partial sum to its total, and zeroes it. Rounding error grows with a sum's length, so long sums are
+// taken in stages.
+INLINE void flush_partial(float* partial, float* total, Index count) {
   for (Index i = 0; i < count; i += kLanes) {
     add_to(total + i, load(partial + i));
     store(partial + i, Vec{});

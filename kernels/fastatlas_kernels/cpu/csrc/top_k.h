@@ -10,7 +10,7 @@ namespace fastatlas {
 // Charts must come in rising order, so that the earlier one wins a tie. NaN ranks as infinity.
 struct TopK {
   Index k;
-  float* logits;  // [k][64], falling. NaN marks a free place
+  float* logits;  // [k][64], largest first. NaN marks a free slot
   float* charts;  // [k][64], as floats, which hold them exactly
 
   static Index size(Index k) { return 2 * k * kTile; }
@@ -18,7 +18,7 @@ struct TopK {
 
   void clear() const { std::fill_n(logits, k * kTile, std::numeric_limits<float>::quiet_NaN()); }
 
-  // Takes in a panel [chart][64]. Most of it falls to one comparison with the least that each row holds.
+  // Takes in a panel [chart][64]. One comparison with each row's k-th largest rejects most logits.
   void add(const float* panel, Range given, Index n_rows) const {
     for (Index r = 0; r < n_rows; r += kLanes)
       for (Index i = 0; i < given.count; ++i) {
@@ -35,7 +35,7 @@ struct TopK {
   }
 
  private:
-  // From the first place that the logit beats, each place takes the one before.
+  // Insertion sort: the logit goes before the first that it beats, and the rest move down by one.
   INLINE void insert(Index r, Vec logit, Vec chart) const {
     const Vec ranked = logit == logit ? logit : splat(std::numeric_limits<float>::infinity());
     logit = ranked;

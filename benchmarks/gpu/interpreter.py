@@ -1,4 +1,4 @@
-"""Repairs to Triton's interpreter (3.6 to 3.9), for tests only.
+"""Repairs to Triton's interpreter (3.6 to 3.9), for the tests and for rehearsals.
 
 It holds bfloat16 as uint16 bits, multiplies those bits in `dot`, and truncates where a GPU rounds.
 """
@@ -10,7 +10,7 @@ import torch
 
 
 @functools.cache
-def mend():
+def repair_interpreter() -> None:
     """Call after setting TRITON_INTERPRET=1 and before the first launch."""
     import triton.language as tl
     from triton.runtime import interpreter
