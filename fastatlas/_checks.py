@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastatlas._precision import autocast_dtype
+from fastatlas._torch import autocast_dtype
 
 ACTIVATIONS = ("relu", "identity")
 _WEIGHT_NAMES = ("enc_weight", "enc_bias", "dec_weight", "dec_bias")

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
-from fastatlas._modes import traced
-from fastatlas._precision import autocast_dtype
+from fastatlas._torch import autocast_dtype, traced
 
 
 def affine_by_chart(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastatlas import _checks
 from fastatlas._grouped import affine_by_chart
-from fastatlas._precision import at_least_float32, exact_linear
+from fastatlas._torch import at_least_float32, exact_linear
 from fastatlas_kernels.interface import NEGLIGIBLE_LOGIT, Weights
 
 __all__ = [

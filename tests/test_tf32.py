@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastatlas
 from benchmarks.topology.shapes import SHAPES, cloud
-from fastatlas._precision import MatmulPrecision
+from fastatlas._torch import MatmulPrecision
 
 ATEN = torch.ops.aten
 PRODUCTS = {ATEN.mm, ATEN.bmm, ATEN.addmm, ATEN.addmm_, ATEN.baddbmm, ATEN.mv, ATEN.linear, ATEN.matmul}

@@ -17,7 +17,7 @@ from benchmarks.gpu.runner import Part
 from benchmarks.graphs import captured
 from benchmarks.speed import cases, layers
 from fastatlas import AtlasAutoencoder
-from fastatlas._precision import without_tf32
+from fastatlas._torch import without_tf32
 from fastatlas.fitting.covers import Piece
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.source import Source

@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastatlas._arrays import as_table, as_tensor, is_table
-from fastatlas._modes import evaluating
-from fastatlas._precision import without_autocast, without_tf32
+from fastatlas._torch import evaluating, without_autocast, without_tf32
 from fastatlas.geometry.blocks import BLOCK_ELEMENTS
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.topology.persistence import Integers

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastatlas._precision import without_autocast
+from fastatlas._torch import without_autocast
 from fastatlas.fitting.outliers import Outliers
 from fastatlas.fitting.source import MIN_ROWS, Sample, Source
 from fastatlas.geometry import Cover, join_blocks, row_blocks

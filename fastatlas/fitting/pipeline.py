@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from fastatlas import _checks
-from fastatlas._precision import without_autocast, without_tf32
+from fastatlas._torch import without_autocast, without_tf32
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.gate_choice import choose_gate
 from fastatlas.fitting.result import FitResult

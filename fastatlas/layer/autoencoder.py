@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._modes import exporting, transforming
-from fastatlas._precision import autocast_dtype
+from fastatlas._torch import autocast_dtype, exporting, transforming
 from fastatlas.geometry import Cover
 from fastatlas.layer import checkpoint, formats, gates, hub, initialization, rendezvous, revival
 from fastatlas.layer.dictionary import Dictionary, check_sizes

@@ -9,8 +9,13 @@ from torch import Tensor, nn
 
 from fastatlas import _checks
 from fastatlas._grouped import affine_by_chart
-from fastatlas._modes import constant_when_compiled, is_sharded
-from fastatlas._precision import at_least_float32, autocast_dtype, without_autocast
+from fastatlas._torch import (
+    at_least_float32,
+    autocast_dtype,
+    constant_when_compiled,
+    is_sharded,
+    without_autocast,
+)
 from fastatlas.layer import rounding
 from fastatlas.layer.gates import reset_affine
 from fastatlas.layer.state import FullPrecisionBuffers, refuse_rounded

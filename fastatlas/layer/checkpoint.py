@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from fastatlas._folders import checksum, staged, write_tensors
-from fastatlas._modes import is_sharded
+from fastatlas._torch import is_sharded
 from fastatlas.layer import formats, untouched
 from fastatlas.layer.gates import DistanceGate
 

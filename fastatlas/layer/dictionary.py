@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks, ops
-from fastatlas._precision import at_least_float32
+from fastatlas._torch import at_least_float32
 from fastatlas.layer.untouched import RandomlyInitialized
 
 # A new feature's encoder, as a multiple of its unit decoder. At 1, a row's k features would overshoot it.

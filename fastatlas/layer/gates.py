@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._precision import at_least_float32, exact_linear, without_autocast
+from fastatlas._torch import at_least_float32, exact_linear, without_autocast
 from fastatlas.layer.state import FullPrecisionBuffers
 from fastatlas.layer.untouched import RandomlyInitialized
 from fastatlas.ops import _gate, dispatch

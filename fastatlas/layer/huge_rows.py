@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastatlas._precision import without_autocast, without_tf32
+from fastatlas._torch import without_autocast, without_tf32
 from fastatlas.geometry import row_blocks
 
 # The share of the rows that the ball holds. So at most a tenth of them can be huge.

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._modes import evaluating
-from fastatlas._precision import without_autocast, without_tf32
+from fastatlas._torch import evaluating, without_autocast, without_tf32
 from fastatlas.geometry import Cover, LocalCharts, find_cover, gated_charts, nearest
 from fastatlas.layer import gates
 from fastatlas.layer.huge_rows import find_extent, rms_radius

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fastatlas import _checks
-from fastatlas._modes import traced
+from fastatlas._torch import traced
 
 
 class AtlasOutput(NamedTuple):

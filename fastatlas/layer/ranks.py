@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastatlas._modes import is_sharded
+from fastatlas._torch import is_sharded
 
 
 def mean_over(groups: Iterable["dist.ProcessGroup | None"], tensor: Tensor) -> Tensor:

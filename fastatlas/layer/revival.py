@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastatlas._modes import evaluating
-from fastatlas._precision import without_autocast, without_tf32
+from fastatlas._torch import evaluating, without_autocast, without_tf32
 from fastatlas.geometry import gated_charts, row_blocks, squared_distances
 from fastatlas.layer import gates, optimizers
 from fastatlas.layer.dictionary import ENCODER_GAIN

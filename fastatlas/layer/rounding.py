@@ -7,7 +7,7 @@ the data lies in pieces that are far apart, the rounding can be larger than a wh
 import torch
 from torch import Tensor
 
-from fastatlas._precision import exact_linear
+from fastatlas._torch import exact_linear
 
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
 

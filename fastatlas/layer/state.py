@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fastatlas._modes import is_sharded
+from fastatlas._torch import is_sharded
 from fastatlas.layer.ranks import shard_first_ranks_weights
 
 

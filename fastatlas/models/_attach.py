@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._modes import evaluating
+from fastatlas._torch import evaluating
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
 from fastatlas.models import _modules
 from fastatlas.models._block import Block

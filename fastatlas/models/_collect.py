@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from fastatlas._modes import evaluating
+from fastatlas._torch import evaluating
 from fastatlas.models import _modules
 from fastatlas.models._following import Follower, Visit, check_mask
 from fastatlas.models._interception import Method

@@ -7,7 +7,7 @@ depends on it. A layer that never saw such a row would replace it with an ordina
 import torch
 from torch import Tensor
 
-from fastatlas._precision import exact_linear
+from fastatlas._torch import exact_linear
 from fastatlas.layer import AtlasAutoencoder
 
 # In units of the layer's `scale`, which is the rms distance of its data from their centre.

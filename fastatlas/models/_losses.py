@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._modes import recomputing
+from fastatlas._torch import recomputing
 from fastatlas.layer import AtlasAutoencoder, AtlasLoss, atlas_loss
 from fastatlas.models import _modules
 from fastatlas.models._following import Follower, Visit, check_mask

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks
-from fastatlas._precision import without_autocast
+from fastatlas._torch import without_autocast
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.ops import backends, dispatch
 

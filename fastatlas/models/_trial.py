@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastatlas._modes import evaluating
+from fastatlas._torch import evaluating
 from fastatlas.models._block import Block, outside_all_blocks
 from fastatlas.models._calls import ENCODER_OUTPUTS, Call
 from fastatlas.models._interception import Method

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks
-from fastatlas._precision import at_least_float32, autocast_dtype, without_autocast
+from fastatlas._torch import at_least_float32, autocast_dtype, without_autocast
 from fastatlas_kernels.interface import Frame
 
 

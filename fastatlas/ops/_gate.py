@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks, reference
-from fastatlas._precision import at_least_float32, exact_linear
+from fastatlas._torch import at_least_float32, exact_linear
 from fastatlas.ops import _frame, dispatch
 from fastatlas.ops._library import Operator, as_rows
 from fastatlas_kernels.interface import (

@@ -13,7 +13,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from fastatlas._modes import intercepted
+from fastatlas._torch import intercepted
 from fastatlas.ops import backends
 
 Call = TypeVar("Call", bound=tuple[Any, ...])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks
-from fastatlas._precision import autocast_dtype, without_autocast
+from fastatlas._torch import autocast_dtype, without_autocast
 from fastatlas.ops import _frame, _plain_mix, backends, dispatch
 from fastatlas.ops._library import Operator, as_rows
 from fastatlas_kernels.interface import (

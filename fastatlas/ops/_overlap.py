@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks, reference
-from fastatlas._precision import at_least_float32
+from fastatlas._torch import at_least_float32
 from fastatlas.ops import backends, dispatch
 from fastatlas.ops._library import Operator, as_rows
 from fastatlas_kernels.interface import OverlapBackwardCall, OverlapCall

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastatlas._modes import recomputing
+from fastatlas._torch import recomputing
 from fastatlas.ops._library import Operator, as_rows
 from fastatlas.ops._overlap import counted_rows, overlap_sum
 

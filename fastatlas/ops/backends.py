@@ -7,7 +7,7 @@ import os
 import shutil
 from typing import cast
 
-from fastatlas._modes import constant_when_compiled
+from fastatlas._torch import constant_when_compiled
 from fastatlas_kernels.cpu.extension import available_isas
 from fastatlas_kernels.interface import Kernels
 

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._modes import constant_when_compiled, intercepted, transforming
-from fastatlas._precision import autocast_dtype
+from fastatlas._torch import autocast_dtype, constant_when_compiled, intercepted, transforming
 from fastatlas.ops import backends
 from fastatlas_kernels import interface
 from fastatlas_kernels.cpu.extension import default_isa

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastatlas import _checks
-from fastatlas._modes import is_sharded
-from fastatlas._precision import autocast_dtype
+from fastatlas._torch import autocast_dtype, is_sharded
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.training.ranks import Ranks
 from fastatlas.training.settings import Settings

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastatlas._precision import without_autocast, without_tf32
+from fastatlas._torch import without_autocast, without_tf32
 from fastatlas.geometry import join_blocks
 from fastatlas.layer.huge_rows import find_extent
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fastatlas._modes import evaluating
-from fastatlas._precision import autocast_dtype
+from fastatlas._torch import autocast_dtype, evaluating
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.layer.huge_rows import Extent, find_extent
 from fastatlas.layer.revival import revive_in_training

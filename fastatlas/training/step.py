@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastatlas._modes import evaluating
-from fastatlas._precision import autocast_dtype
+from fastatlas._torch import autocast_dtype, evaluating
 from fastatlas.layer import AtlasAutoencoder, AtlasOutput, atlas_loss
 from fastatlas.layer.gates import BUILT_IN
 from fastatlas.training.optimizer import Adam

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastatlas._arrays import as_table, as_tensor, is_table
-from fastatlas._precision import MatmulPrecision
+from fastatlas._torch import MatmulPrecision
 from fastatlas.models._collect import Activations
 
 Data = Tensor | NDArray[Any] | Iterable[Tensor | NDArray[Any]]
