@@ -12,8 +12,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_PLAIN = {torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype}
+_PLAIN = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype}
 _CPU_MATMUL: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+
+any_requires_grad = torch._C._any_requires_grad  # takes any arguments, and looks at the tensors among them
+below_autograd = torch._C._AutoDispatchBelowAutograd  # a context in which operators skip their derivative
 
 
 # Modes
@@ -52,7 +55,7 @@ def traced(arguments: Iterable[object]) -> bool:
 
 
 def intercepted(arguments: Iterable[object]) -> bool:
-    """Whether one of those, or a profiler, needs to see an operator."""
+    """Whether the call is `traced`, or a profiler or a function mode needs to see an operator."""
     return bool(
         traced(arguments)
         or torch._C._is_torch_function_mode_enabled()
@@ -103,7 +106,7 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 @constant_when_compiled
 def _matmuls_round() -> bool:
     """Whether torch may round a float32 matmul's operands, to TF32 or bfloat16."""
-    settings = torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    settings = torch.backends.cuda.matmul.fp32_precision, _CPU_MATMUL.fp32_precision
     return not {"none", "ieee"}.issuperset(settings)
 
 

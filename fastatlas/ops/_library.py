@@ -13,7 +13,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from fastatlas._torch import intercepted
+from fastatlas._torch import any_requires_grad, below_autograd, intercepted
 from fastatlas.ops import backends
 
 Call = TypeVar("Call", bound=tuple[Any, ...])
@@ -129,7 +129,7 @@ class Operator(Generic[Call]):
         """Run a call. Unless something needs to see the operator, this skips the slow dispatcher."""
         if intercepted(call):
             return self._overload(*call)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*call):
+        if torch.is_grad_enabled() and any_requires_grad(*call):
             return self._function.apply(*call, False)
         return self._implementation(call)(self._contiguous_call(call))
 
@@ -160,9 +160,9 @@ class Operator(Generic[Call]):
         return arguments if type(arguments) is self._call_type else self._as_call(arguments)
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        if torch.is_grad_enabled() and any_requires_grad(*arguments):
             return self._function.apply(*arguments, True)
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return self._overload(*arguments)
 
     def _forward(self, ctx: Any, *given: Any) -> Any:
@@ -170,7 +170,7 @@ class Operator(Generic[Call]):
         *arguments, dispatched = given
         if dispatched:
             call = self._as_call(arguments)
-            with torch._C._AutoDispatchBelowAutograd():
+            with below_autograd():
                 result = self._overload(*arguments)
         else:
             call = self._contiguous_call(arguments)

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._torch import autocast_dtype, constant_when_compiled, intercepted, transforming
+from fastatlas._torch import (
+    any_requires_grad,
+    autocast_dtype,
+    constant_when_compiled,
+    intercepted,
+    transforming,
+)
 from fastatlas.ops import backends
 from fastatlas_kernels import interface
 from fastatlas_kernels.cpu.extension import default_isa
@@ -187,7 +193,7 @@ def use_one_call(call: interface.LayerCall, backend: str) -> bool:
     x, gate, top_k, weights, _, frame = call
     if torch.compiler.is_compiling() or not x.is_cpu or intercepted((x, *gate, *weights, *frame)):
         return False
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(x, gate.weight, gate.bias, *weights):
+    if torch.is_grad_enabled() and any_requires_grad(x, gate.weight, gate.bias, *weights):
         return False
     if weights.enc_weight.ndim != 3:  # the ops say what is wrong
         return False
