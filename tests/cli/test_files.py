@@ -24,6 +24,7 @@ FORMS = {
     "quoted, with thousands": '"x, in m","y"\n"0.5","-1,234.25"\n"3","4.5"\n"-6","0.07"',
     "European thousands": "0,5;-1.234,25\n3;4,5\n-6;0,07",
     "spaced thousands": "0.5\t\N{MINUS SIGN}1 234.25\n3\t4.5\n-6\t0.07",
+    "Swiss thousands": "0.5;-1\u2019234.25\n3;4.5\n-6;0.07",
     "titles and blank rows": "Run 7 of 2024\n\nx,y\n" + PLAIN.replace("\n", "\n,\n\n"),
     "comments": "# x,y\n" + PLAIN + "# end",
     "trailing delimiters": PLAIN.replace("\n", ",\n"),
@@ -32,7 +33,6 @@ FORMS = {
     "joined files": "x,y\n" + PLAIN.replace("\n", "\nx,y\n", 1),
     "pandas": ",x,y\n7,0.5,-1234.25\n2,3,4.5\n4,-6,0.07",
     "pandas, unnamed columns": ",0,1\n0,0.5,-1234.25\n1,3,4.5\n2,-6,0.07",
-    "pandas, unnamed and no index": "0,1\n" + PLAIN,
     "pandas, a fractional index": ",x,y\n0.1,0.5,-1234.25\n0.2,3,4.5\n0.3,-6,0.07",
     "pandas, numbers for names": ",400,410\n0,0.5,-1234.25\n1,3,4.5\n2,-6,0.07",
     "R, filtered": '"x" "y"\n"5" 0.5 -1234.25\n"7" 3 4.5\n"12" -6 0.07',
@@ -70,7 +70,11 @@ def test_any_table_comes_back_exactly(tmp_path_factory, table, delimiter, header
         ("0,1", "5,7\n"),
         ("1,2,3", "5,7,6\n"),
         ("0,1", "0.1,0.99\n"),  # a circle, or pandas' header above one
+        ("0,1", PLAIN),
+        ("1,2,3", "9.5,7.5,6.5\n"),
         ("400,410", PLAIN * 4),
+        ("450,650", "0.1,0.2\n" * 3),
+        ("0.4,0.5,0.6,0.7,0.8,0.9", "0.1,0.8,0.3,0.9,0.2,0.5\n"),
         ("400.5,410.5", "0.1,0.2\n0.3,0.1\n" * 6),
         ("450,550,650", "100,200,900\n800,30,70\n" * 6),
         ("0.2,0.3,0.5,0.9", "0.1,0.8,0.3,0.9\n0.7,0.2,0.6,0.1\n" * 6),
@@ -80,13 +84,29 @@ def test_any_table_comes_back_exactly(tmp_path_factory, table, delimiter, header
 @pytest.mark.parametrize("title", ["", "Spectra\n", "# by the new lamp\n"])
 def test_a_first_row_that_may_be_a_header_is_asked_about(tmp_path, title, first, rest):
     text, line = f"{title}{first}\n{rest}", 1 + bool(title)
-    expected = np.loadtxt(text.splitlines()[line - 1 :], delimiter=",").tolist()
+    expected = np.loadtxt(text.splitlines()[line - 1 :], delimiter=",", ndmin=2).tolist()
     with pytest.raises(ValueError, match=f"line {line} may be a header.*--skip-lines {line}.*--no-header"):
         read(tmp_path, text)
     assert read(tmp_path, text, no_header=True)[0].tolist() == expected
     assert read(tmp_path, text, skip_lines=line)[0].tolist() == expected[1:]
-    names = ",".join("abcd"[: len(expected[0])])
+    names = ",".join("abcdef"[: len(expected[0])])
     assert read(tmp_path, f"{names}\n{first}\n{rest}")[0].tolist() == expected
+
+
+@pytest.mark.parametrize(("start", "fmt"), [((5, 0), "%g"), ((3, 1), "%g"), ((0, 1), "%.18e")])
+def test_a_curve_may_start_at_whole_numbers(tmp_path, start, fmt):
+    turn = np.linspace(0, 6, 15)
+    np.savetxt(tmp_path / "curve.txt", start + 2 * np.c_[np.sin(turn), np.cos(turn) - 1], fmt)
+    rows, _ = read_rows(tmp_path / "curve.txt", None, TextOptions())
+    assert rows.tolist() == np.loadtxt(tmp_path / "curve.txt").tolist()
+
+
+def test_one_column_with_decimal_commas(tmp_path):
+    assert read(tmp_path, "x\n1,5\n2,25\n-0,5\n3,07")[0].tolist() == [[1.5], [2.25], [-0.5], [3.07]]
+
+
+def test_rows_that_are_commented_out_are_no_labels(tmp_path):
+    assert read(tmp_path, ",x\n0,0.5\n1,0.1\n" + "#2,0.7\n" * 9)[0].tolist() == [[0.5], [0.1]]
 
 
 def test_a_named_counter_is_kept_with_a_note(tmp_path):
@@ -117,6 +137,7 @@ def test_the_whole_file_settles_the_layout(tmp_path):
     assert read(tmp_path, "0;7\n" * 900 + "1,250;2,5")[0][-1].tolist() == [1.25, 2.5]
     assert read(tmp_path, "1,250;7\n" * 900 + "1,250;2.5")[0][0].tolist() == [1250, 7]
     assert read(tmp_path, "a line of the preamble\n" * 300 + PLAIN * 100)[0].tolist() == ROWS * 100
+    assert read(tmp_path, "Key 1 = 2\n" * 400 + "x,y\n" + PLAIN * 100)[0].tolist() == ROWS * 100
     assert read(tmp_path, "index,x\n" + "7,1\n" * 900 + "0.5,1")[0].shape == (901, 2)
     with pytest.raises(ValueError, match=r"line 901: the comma in '1,250'"):
         read(tmp_path, "0;7\n" * 900 + "1,250;2")
@@ -170,6 +191,13 @@ def test_options_settle_what_the_file_cannot(tmp_path):
         (',x,y\na,1,2\n"b\nc",3,4', "line 3.*A cell in quotes must end on the line"),
         ("1,2\n3,4\nx,y,z\n" + "5,6,8\n" * 4, "line 1, column 3 ?.* ragged row"),
         ("987;1.234", "line 1: the point in '1.234' .* --decimal"),
+        ("987\t5\n1.234\t6", "line 2: the point in '1.234' .* --decimal"),
+        ("0,0.5\n1,0.1\n2,0.7\n3,0.2", "look like row labels"),
+        ('x,y\n3,"1;2"\n6,"4;5"', "line 2, column 2 .* text '1;2'"),
+        ("0\n0.5\n0.7", "line 1 may be a header"),  # pandas' name for a single column
+        ("b,g,r\n443,560,665\n" + "0.1,0.3,0.2\n" * 10, "line 2 may be a header"),
+        ("a,b,c,d,e,f\n2,3,5,6,7,8\n" + "1,9,2,8,3,7\n9,1,8,2,7,3\n" * 5, "line 2 may be a header"),
+        (",1069,3134\n4293,2476,633\n333,1483,2062", "line 1, column 1: the value is missing"),
         ("x,y\n#DIV/0!,#DIV/0!\n" + PLAIN, "line 2, column 1 .* text '#DIV/0!'"),
         (",x,y,z\na,1,,\nb,1,2,3\nc,4,5,6", "line 2, column 3 .* missing"),
         (",1.5,2.5\n3,4,5\n3,6,7\n8,9,1", "line 1"),
@@ -191,6 +219,11 @@ def test_faults_are_placed(tmp_path, text, message):
 def test_unknown_columns(tmp_path, columns, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, FORMS["header"], columns=columns)
+
+
+def test_a_missing_value_in_the_only_chosen_column(tmp_path):
+    with pytest.raises(ValueError, match=r"line 3, column 1 .* missing"):
+        read(tmp_path, "x,y\n0.5,1\n,2\n0.7,3", columns="x")
 
 
 def test_npy_is_mapped(tmp_path):
