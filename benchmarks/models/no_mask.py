@@ -2,7 +2,7 @@
 
 python -m benchmarks.models.no_mask [--backend cpu]
 
-The text is the English in Python's own documentation (`pydoc_data.topics`, by the Python Software Foundation).
+The text is Python's own documentation (`pydoc_data.topics`, by the Python Software Foundation).
 """
 
 import argparse
@@ -94,7 +94,8 @@ def main() -> None:
     text = (
         f"{docs.table(['Trained with', 'Spliced with', 'Next-token loss'], lines)}\n\n"
         f"One seed, {n_rows['no mask']:,} rows to train on and {N_HELD_OUT_BATCHES * BATCH_SIZE} other "
-        f"paragraphs to score. Measured with the `{backend}` backend on {where['hardware']}, torch {where['torch']}."
+        f"paragraphs to score. Measured with the `{backend}` backend on {where['hardware']}, "
+        f"torch {where['torch']}."
     )
     print(text)
     docs.replace_section(machine.ROOT / "docs" / "large-models.md", "no-mask", text)

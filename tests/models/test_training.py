@@ -12,6 +12,7 @@ from tests.layer.helpers import routing
 from tests.layer.test_distributed import LOOPBACK, ROOT
 
 
+@pytest.mark.slow
 @routing
 def test_a_transformer_follows_the_same_curve_on_either_backend(top_k):
     size = Size(dim=16, n_charts=4, chart_dim=4, top_k=top_k, batch=4, length=16)
