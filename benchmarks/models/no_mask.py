@@ -20,7 +20,7 @@ from benchmarks import docs, machine
 
 MODEL, MODULE = "HuggingFaceTB/SmolLM2-135M-Instruct", "model.layers.14"
 MAX_LENGTH, BATCH_SIZE, N_BATCHES, N_HELD_OUT_BATCHES, STEPS = 128, 8, 48, 6, 400
-PROMPTS = ["What does the while statement do?", "Name three fruits."]
+PROMPTS = ["The while statement is used", "A class definition"]
 
 
 def load_batches(tokenizer: transformers.PreTrainedTokenizerBase) -> list[transformers.BatchEncoding]:
@@ -45,12 +45,10 @@ def next_token_loss(model: transformers.PreTrainedModel, batches: list[transform
     return float(torch.cat(losses).mean())
 
 
-def answers(
+def continuations(
     model: transformers.PreTrainedModel, tokenizer: transformers.PreTrainedTokenizerBase
 ) -> list[str]:
-    chats = [[{"role": "user", "content": prompt}] for prompt in PROMPTS]
-    texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    batch = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt").to(model.device)
+    batch = tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt").to(model.device)
     tokens = model.generate(**batch, max_new_tokens=24, do_sample=False)
     return tokenizer.batch_decode(tokens[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
 
@@ -84,7 +82,12 @@ def main() -> None:
                 stack.enter_context(splice)
             loss = next_token_loss(model, held_out)
             results.append(
-                {"trained": trained, "spliced": spliced, "loss": loss, "answers": answers(model, tokenizer)}
+                {
+                    "trained": trained,
+                    "spliced": spliced,
+                    "loss": loss,
+                    "continuations": continuations(model, tokenizer),
+                }
             )
 
     where = machine.describe()

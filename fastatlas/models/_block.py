@@ -30,7 +30,7 @@ class Block:
     """Runs methods through `wrappers[module][method_name]` while `open()`.
 
     Attributes:
-        local: each thread's own state. Wrappers may keep their place in the model in `local.call`, which a
+        local: each thread's own state. Wrappers may keep their place in the model in `local.context`, which a
             checkpoint's repeat gets back.
         had_own_call, had_other_call: whether it has met a call of its own, and one that no block owns.
     """
@@ -61,10 +61,10 @@ class Block:
             stack.enter_context(intercepted(module, guarded, self._order))
 
     @contextlib.contextmanager
-    def _on_this_thread(self, is_active: bool, call: object = None) -> Iterator[None]:
+    def _on_this_thread(self, is_active: bool, context: object = None) -> Iterator[None]:
         state = vars(self.local)
-        before = {"is_active": False, "call": None} | state
-        state.update(is_active=is_active, call=call, backward_pass=torch._C._current_graph_task_id())
+        before = {"is_active": False, "context": None} | state
+        state.update(is_active=is_active, context=context, backward_pass=torch._C._current_graph_task_id())
         try:
             yield
         finally:
@@ -91,11 +91,13 @@ class Block:
         for checkpoint in enclosing_checkpoints():
             if checkpoint not in self._checkpoints:
                 self._checkpoints.add(checkpoint)
-                wrap_recomputation(checkpoint, functools.partial(self._repeat, self.local.call))
+                wrap_recomputation(checkpoint, functools.partial(self._repeat, self.local.context))
         return True
 
-    def _repeat(self, call: object, recompute: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._installed.use(), self._on_this_thread(True, call):
+    def _repeat(
+        self, context: object, recompute: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        with self._installed.use(), self._on_this_thread(True, context):
             return recompute(*args, **kwargs)
 
 
@@ -122,7 +124,7 @@ def _in_this_threads_blocks(function: Method) -> Method:
     def run(*args: Any, **kwargs: Any) -> Any:
         states = [vars(block.local) for block in blocks]
         for state in states:
-            state.update(is_active=True, call=None, backward_pass=-1)
+            state.update(is_active=True, context=None, backward_pass=-1)
         try:
             return function(*args, **kwargs)
         finally:

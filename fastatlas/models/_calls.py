@@ -3,6 +3,13 @@
 A mask belongs to the tokens that are passed in the same call. So each module on the way down is asked: was
 it given tokens of its own? If so, its own mask applies from there inwards. If not, it works on its caller's.
 The names of the modules play no part.
+
+For example, on the way to a block of T5's decoder:
+1. The model gets `input_ids`, `attention_mask` and `labels`. That is a `Call` with two sides: the source's
+   `tokens`, and the `decoder_tokens`, whose padding the labels show.
+2. The decoder gets `input_ids` and the encoder's output. That is a new `Call`. It has no mask, so it
+   continues the caller's tokens. The encoder's output shows that these are the `decoder_tokens`.
+3. The block gets only vectors, so the decoder's `Call` still holds there.
 """
 
 import functools
@@ -29,6 +36,7 @@ PADDING_MASKS = (
     "memory_key_padding_mask",
 )
 _CAUSAL_MASKS = ("src_mask", "tgt_mask", "memory_mask")
+_WORDS_FOR_PADDING = ("mask", "pad", "lengths", "_lens")
 
 
 class Level(NamedTuple):
@@ -82,6 +90,10 @@ class Call(NamedTuple):
     unknown_masks: tuple[tuple[str, Tensor], ...] = ()  # arguments that may mark padding, in either sense
     length_first: bool | None = None
 
+    @property
+    def outermost(self) -> "Call":
+        return self if self.outer is None else self.outer.outermost
+
 
 class Wanted(NamedTuple):
     """What to work out besides the padding."""
@@ -95,23 +107,28 @@ def enter(
 ) -> Call:
     """What is known inside this call of `level`'s module. `outer` is what its caller knows."""
     arguments = level.by_name(args, kwargs)
+    if outer is None and args and isinstance(args[0], Mapping):  # a whole batch as one argument
+        arguments = {**{str(name): value for name, value in args[0].items()}, **arguments}
     inputs = _main_input(level, arguments)
     if outer is not None:
+        if inputs is not None and inputs.is_nested:
+            return outer
         if outer.encoder_tokens is not None and _same_memory(inputs, outer.encoder_output):
             return _on_encoder_output(outer, outer.encoder_tokens, inputs)
         if not _brings_tokens(level, outer, inputs, arguments):
-            passed_on = _first_tensor(arguments, ENCODER_OUTPUTS)
-            if passed_on is None or _same_memory(passed_on, outer.encoder_output):
-                return outer
-            return outer._replace(encoder_output=passed_on)
+            return _on_callers_tokens(outer, level, arguments)
 
     encoder_output = _first_tensor(arguments, ENCODER_OUTPUTS)
     mask_name = _mask_name(level)
-    tokens = read_tokens(_batch_first(inputs, level), mask_name, arguments, wanted.first_tokens)
+    tokens = read_tokens(
+        _batch_first(inputs, level, arguments.get(mask_name)), mask_name, arguments, wanted.first_tokens
+    )
     if outer is not None and (not _is_media(level, arguments) or _same_memory(inputs, outer.inputs)):
         # An encoder-decoder model hands the encoder's output to its decoder alone.
         is_decoder = encoder_output is not None and outer.decoder_tokens is not None
         earlier = outer.decoder_tokens if is_decoder and outer.decoder_tokens is not None else outer.tokens
+        if level.length_first and not outer.length_first and earlier.ids is not None:
+            earlier = earlier._replace(ids=_ids_in_either_order(earlier.ids, tokens.shape))
         tokens = _continued(tokens, earlier, level, inputs, arguments, wanted)
     return Call(
         outer=outer,
@@ -127,6 +144,16 @@ def enter(
         unknown_masks=_unknown_masks(outer, level, arguments),
         length_first=level.length_first,
     )
+
+
+def _on_callers_tokens(outer: Call, level: Level, arguments: Mapping[str, Any]) -> Call:
+    """The caller's `Call`, with what this one adds: a copy of the encoder's output, or a padding mask."""
+    encoder_output = _first_tensor(arguments, ENCODER_OUTPUTS)
+    is_new = encoder_output is not None and not _same_memory(encoder_output, outer.encoder_output)
+    if is_new and outer.encoder_tokens is not None:
+        outer = outer._replace(encoder_output=encoder_output)
+    padding = {name: value for name, value in arguments.items() if "pad" in name}
+    return outer._replace(unknown_masks=_unknown_masks(outer, level, padding)) if padding else outer
 
 
 def _on_encoder_output(outer: Call, tokens: Tokens, inputs: Tensor | None) -> Call:
@@ -151,9 +178,13 @@ def _main_input(level: Level, arguments: Mapping[str, Any]) -> Tensor | None:
     return _first_tensor(arguments, (*_TOKENS, *(name for name in names if "mask" not in name)))
 
 
-def _batch_first(inputs: Tensor | None, level: Level) -> Tensor | None:
-    is_length_first = level.length_first and inputs is not None and inputs.ndim > 2
-    return inputs.transpose(0, 1) if is_length_first and inputs is not None else inputs
+def _batch_first(inputs: Tensor | None, level: Level, mask: Any = None) -> Tensor | None:
+    """A length-first module's vectors [L, B, D] or ids [L, B], with the batch first as in its `mask`."""
+    if inputs is None or not level.length_first or inputs.ndim < (3 if inputs.is_floating_point() else 2):
+        return inputs
+    transposed = inputs.transpose(0, 1)
+    contradicts_mask = isinstance(mask, Tensor) and mask.shape != transposed.shape[:2]
+    return inputs if contradicts_mask else transposed
 
 
 def _same_memory(first: Tensor | None, second: Tensor | None) -> bool:
@@ -237,11 +268,14 @@ def is_all_true(flags: Tensor | None) -> bool:
     return flags is None or (not torch.compiler.is_compiling() and bool(flags.all()))
 
 
+def _ids_in_either_order(ids: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    """The caller of a length-first module may hold its ids as [B, L] or [L, B]. A square hides which."""
+    fitting = [view for view in (ids, ids.t()) if view.shape == shape]
+    return fitting[0] if len(fitting) == 1 else None
+
+
 def _ids_behind(tokens: Tokens, ids: Tensor, level: Level, inputs: Tensor | None) -> Tensor | None:
     """The caller's `ids`, arranged like the vectors `inputs` that were made from them."""
-    if level.length_first:  # the caller's ids may be [B, L] or [L, B]
-        fitting = [view for view in (ids, ids.t()) if view.shape == tokens.shape]
-        return fitting[0] if len(fitting) == 1 else None
     if ids.shape == tokens.shape:
         return ids
     if (
@@ -311,10 +345,10 @@ def _other_inputs(
         name
         for name, value in arguments.items()
         if isinstance(value, Tensor)
-        and value.is_floating_point()
+        and (value.is_floating_point() or name.endswith("_input_ids"))
+        and (value.shape != tokens.shape or name.endswith("_input_ids"))
         and value.ndim >= 2
         and value is not inputs
-        and value.shape != tokens.shape
         and "mask" not in name
         and name not in (*ENCODER_OUTPUTS, *_DECODER_TOKENS, "tgt")
         and (outer is None or name in outer.other_inputs or name in _MEDIA)
@@ -332,13 +366,13 @@ def _unknown_masks(
 
 
 def unknown_masks_in(arguments: Mapping[str, Any], level: Level) -> tuple[tuple[str, Tensor], ...]:
-    """Masks that some models make true for the padding, and others for the rest."""
+    """Arguments whose names suggest that they mark padding, in a way that differs between models."""
     if level.length_first is not None and "mask" in level.parameters[:2]:
         return ()  # torch.nn.TransformerEncoder's is a causal mask
     return tuple(
         (name, value)
         for name, value in arguments.items()
-        if name.endswith("mask")
+        if any(word in name for word in _WORDS_FOR_PADDING)
         and isinstance(value, Tensor)
         and name not in (*PADDING_MASKS, *_CAUSAL_MASKS)
     )

@@ -97,7 +97,7 @@ class Activations:
         except Exception:
             _offload_again(self.model)
             # What follows the module may need inputs that the batch lacks, as T5's decoder does.
-            if sharded or not taken or len(taken) < n_calls:
+            if sharded or self._runs_twice or not len(taken) == n_calls == 1:
                 raise
         for module in sharded:  # its root stays gathered, awaiting a backward pass
             module.reshard()
@@ -126,9 +126,10 @@ def _counted_rows(activations: Tensor, visit: Visit) -> Tensor:
 
 def _rough_size(args: list[Any], kwargs: dict[str, Any]) -> object:
     """The same for batches that have the same arguments, with sizes between the same powers of two."""
-    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    sizes = tuple(tuple(size.bit_length() for size in tensor.shape) for tensor in tensors)
-    return len(args), tuple(kwargs), sizes
+    leaves = pytree.tree_leaves((args, kwargs))
+    shapes = [leaf.shape for leaf in leaves if isinstance(leaf, Tensor)]
+    shapes += [torch.Size([leaf]) for leaf in leaves if isinstance(leaf, int)]  # such as a number of steps
+    return len(args), tuple(kwargs), tuple(tuple(size.bit_length() for size in shape) for shape in shapes)
 
 
 def _offload_again(model: nn.Module) -> None:

@@ -5,7 +5,7 @@ they wrap. So every module on the way down is intercepted.
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -118,20 +118,20 @@ class Follower:
         kwargs: dict[str, Any],
     ) -> Any:
         local = self.block.local
-        outer: Context | None = local.call
+        outer: Context | None = local.context
         if outer is None:
             context = self._begin(level, is_root, generates, args, kwargs)
         else:
             call = enter(level, outer.call, args, kwargs, self._wanted)
             context = outer._replace(call=call, missing=None if level.takes_padding_mask else outer.missing)
-        local.call = context
+        local.context = context
         try:
             if matcher is None:
                 return forward(*args, **kwargs)
             visit = Visit(level.module, matcher, context, self._wanted, outer is None)
             return self._visitor(visit, forward, args, kwargs)
         finally:
-            local.call = outer
+            local.context = outer
 
     def _begin(
         self, level: Level, is_root: bool, generates: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -140,7 +140,10 @@ class Follower:
         generation = self._generations.current
         plain_masks = generation.plain_masks if generation is not None and generates else {}
         call = enter(level, None, args, {**kwargs, **plain_masks}, self._wanted)
-        context = Context(call, self._chosen(level, is_root, args, kwargs))
+        context = Context(call, self._flags)
+        if self._function is not None:
+            choose = functools.partial(_choose, self._function, level, is_root)
+            context = Context(call, choose(args, kwargs), choose)
         if generation is not None and generates:
             return context._replace(unfinished=generation.unfinished, has_stepped=generation.has_stepped)
         if is_root or level.takes_padding_mask or not self._model_takes_masks:
@@ -149,28 +152,28 @@ class Follower:
             # Before its first step, `generate` encodes the images or the sounds.
             unknown_masks = call.unknown_masks + unknown_masks_in(generation.arguments, level)
             return context._replace(call=call._replace(unknown_masks=unknown_masks))
-        if "pixel_values" in level.parameters:
+        # Images have no padding of tokens, and plain rows [N, D] have no sequences to pad.
+        if "pixel_values" in level.parameters or len(call.tokens.shape) == 1:
             return context
         return context._replace(
             missing=f"A {type(level.module).__name__} was called from outside its model, without the model's "
             "masks. Call the whole model, or give this module as the model."
         )
 
-    def _chosen(
-        self, level: Level, is_root: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Tensor | None:
-        """The user's flags for a call that begins at `level`."""
-        if self._function is None:
-            return self._flags
-        if is_root:
-            return call_mask(self._function, args, kwargs)
-        try:  # an inner module's arguments may come in another order, so they go by name
-            return call_mask(self._function, (), level.by_name(args, kwargs))
-        except TypeError as error:
-            raise RuntimeError(
-                f"mask cannot take the arguments of a {type(level.module).__name__}, which was called "
-                f"directly ({error}). Accept them as keywords, or call the model that was given."
-            ) from error
+
+def _choose(
+    mask: MaskFunction, level: Level, is_root: bool, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Tensor:
+    """The user's flags for a call that begins at `level`."""
+    if is_root:
+        return call_mask(mask, args, kwargs)
+    try:  # an inner module's arguments may come in another order, so they go by name
+        return call_mask(mask, (), level.by_name(tuple(args), kwargs))
+    except TypeError as error:
+        raise RuntimeError(
+            f"mask cannot take the arguments of a {type(level.module).__name__}, which was called "
+            f"directly ({error}). Accept them as keywords, or call the model that was given."
+        ) from error
 
 
 def _pass_on(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

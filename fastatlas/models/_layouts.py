@@ -1,8 +1,8 @@
 """Which of a call's tokens a module's rows are, and in which order they lie.
 
-The rows' shape settles this only if it leaves one possibility. It leaves two if the batch is square, since
-some models put the length first, or if the call also has images or a second side of the same size. Then we
-measure: the call is run once more with another number of tokens, and the axis that changes is theirs.
+A shape that fits is no proof. A model may have as many image patches or latents as tokens, and in a square
+batch the length may come first. So we measure, once for each module: the call is run again with another
+number of tokens, and the axis that changes is theirs.
 """
 
 import itertools
@@ -10,12 +10,14 @@ import weakref
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from fastatlas.models._calls import Call
 from fastatlas.models._tokens import Tokens
-from fastatlas.models._trial import trial_run
+from fastatlas.models._trial import Shape, can_run_trial, trial_shapes
+
+# Those of transformers' models in which some modules take [L, B, D].
+_LENGTH_FIRST_MODELS = ("fsmt", "led", "longformer", "xlnet")
 
 
 class Layout(NamedTuple):
@@ -45,40 +47,56 @@ class Match(NamedTuple):
 _OTHER_INPUT = Match(False, None)
 
 
+class _Measurement(NamedTuple):
+    matches: frozenset[Match]  # over all the module's calls in one run. Several if it serves several inputs
+    is_constant: bool  # the rows' shape does not depend on the number of tokens
+
+
 class UnknownRows(ValueError):
     """It cannot be told which of a module's rows count."""
 
 
 class Matcher:
-    """Matches the rows of one module with tokens, and remembers the answer for calls that leave a doubt."""
+    """Matches the rows of one module with tokens.
+
+    Attributes:
+        known: what the rows were found to be, once a call has shown it.
+        measured: the result of the trial runs, once they have been made.
+    """
 
     def __init__(self) -> None:
         self.known: Match | None = None
+        self.measured: _Measurement | None = None
 
-    def match(self, module: nn.Module, call: Call, rows: tuple[int, ...]) -> Match:
+    def match(self, module: nn.Module, call: Call, rows: Shape) -> Match:
         """`rows` is the shape of the module's output, less its last dimension."""
-        possible = [
-            Match(is_decoder, layout)
-            for is_decoder, tokens in ((False, call.tokens), (True, call.decoder_tokens))
-            if tokens is not None
-            for layout in _fitting_layouts(tokens.shape, rows, call.length_first)
-        ]
-        if call.other_inputs:
-            possible.append(_OTHER_INPUT)
-        if not possible:
-            tokens = call.tokens if call.decoder_tokens is None else call.decoder_tokens
-            raise UnknownRows(
-                f"{tokens.mask_name} must have one flag for each row of the activations, "
-                f"shape {list(rows)}, got {list(tokens.shape)}."
-            )
-        if len(possible) == 1 and not call.other_inputs:
-            if len(rows) > 1 and all(size > 1 for size in possible[0].tokens(call).shape):
-                self.known = possible[0]
-            return possible[0]
-        if self.known not in possible:
-            self.known = _measured(module, call, rows, possible)
-        assert self.known is not None
-        return self.known
+        possible = _possible_matches(call, rows)
+        is_only_fit = len(possible) == 1 and not call.other_inputs
+        if is_only_fit and not _needs_proof(possible[0], call):
+            return self._remember(possible[0], call)
+        measured = None
+        if not torch.compiler.is_compiling():  # which cannot trace a trial
+            if self.measured is None and can_run_trial(call):
+                self.measured = _measure(module, call, rows)
+            measured = self.measured
+
+        if is_only_fit:
+            if measured is not None and measured.is_constant:
+                raise UnknownRows(f"Activations of shape {list(rows)} fit the tokens, but don't follow them.")
+            return self._remember(possible[0], call)
+        if measured is not None and (measured.matches or measured.is_constant):
+            found = {_OTHER_INPUT} if measured.is_constant else measured.matches
+            choices = [match for match in possible if found == {match}]
+        else:
+            choices = [self.known] if self.known in possible else _by_convention(call, possible)
+        if len(choices) != 1 or choices[0] is None:
+            raise UnknownRows(f"Activations of shape {list(rows)} fit the model's inputs in several ways.")
+        return choices[0]
+
+    def _remember(self, match: Match, call: Call) -> Match:
+        if match.layout != POOLED and all(size > 1 for size in match.tokens(call).shape):
+            self.known = match
+        return match
 
 
 _MATCHERS: weakref.WeakKeyDictionary[nn.Module, Matcher] = weakref.WeakKeyDictionary()
@@ -111,27 +129,57 @@ def _fitting_layouts(
     return [POOLED] if rows in ((n_sequences,), (n_sequences, 1)) else []
 
 
-def _measured(module: nn.Module, call: Call, rows: tuple[int, ...], possible: list[Match]) -> Match:
-    """The one of the `possible` matches that still fits when its tokens have another length."""
-    doubt = f"Activations of shape {list(rows)} could be laid on the model's inputs in more than one way"
-    if torch.compiler.is_compiling() or (dist.is_available() and dist.is_initialized()):
-        # A compiler cannot trace the trial run, and on one rank of a sharded model it would hang.
-        raise UnknownRows(f"{doubt}.")
-    follows_tokens = False
+def _possible_matches(call: Call, rows: Shape) -> list[Match]:
+    possible = [
+        Match(is_decoder, layout)
+        for is_decoder, tokens in ((False, call.tokens), (True, call.decoder_tokens))
+        if tokens is not None
+        for layout in _fitting_layouts(tokens.shape, rows, call.length_first)
+    ]
+    if call.other_inputs:
+        possible.append(_OTHER_INPUT)
+    if not possible:
+        tokens = call.tokens if call.decoder_tokens is None else call.decoder_tokens
+        raise UnknownRows(
+            f"{tokens.mask_name} must have one flag for each row to be used, but the rows have shape "
+            f"{list(rows)} and the tokens {list(tokens.shape)}."
+        )
+    return possible
+
+
+def _needs_proof(match: Match, call: Call) -> bool:
+    """Not if there is no padding to misplace, or if the module was given the encoder's output itself."""
+    tokens = match.tokens(call)
+    has_one_row_each = match.layout == POOLED or tokens.shape[1:] == (1,)
+    is_on_encoder_output = call.encoder_output is not None and call.encoder_tokens is None
+    return tokens.real is not None and not (has_one_row_each or is_on_encoder_output)
+
+
+def _measure(module: nn.Module, call: Call, rows: Shape) -> _Measurement:
+    """What trial runs show of the module's rows, which have the shape `rows` in this call."""
+    stayed: list[bool] = []
     for is_decoder in (False,) if call.decoder_tokens is None else (True, False):
         shape = Match(is_decoder, None).tokens(call).shape
-        if len(shape) != 2:
-            continue
-        try:
-            change, new_rows = trial_run(module, call, is_decoder)
-        except Exception as error:
-            raise UnknownRows(f"{doubt}, and a trial run with other tokens raised {error!r}.") from error
-        if new_rows == rows:
-            continue
-        follows_tokens = True
-        for layout in _fitting_layouts((shape[0], shape[1] + change), new_rows, call.length_first):
-            if Match(is_decoder, layout) in possible:
-                return Match(is_decoder, layout)
-    if follows_tokens or _OTHER_INPUT not in possible:
-        raise UnknownRows(f"{doubt}.")
-    return _OTHER_INPUT
+        # One token fewer may cut an image's tokens short, and one more may pass the model's last position.
+        # A model that pads to a multiple shows only one of the two.
+        for change in (-1, 1) if len(shape) == 2 else ():
+            length = shape[1] + change
+            outputs = trial_shapes(module, call, is_decoder, change) if length else []
+            matches: set[Match] = set()
+            for new_rows in outputs:
+                layouts = _fitting_layouts((shape[0], length), new_rows, call.length_first)
+                # If as many heads as sequences leave two layouts, the batch is taken to come first.
+                layouts = [] if new_rows == rows else layouts[:1]
+                matches.update([Match(is_decoder, layout) for layout in layouts] or [_OTHER_INPUT])
+            if matches - {_OTHER_INPUT}:
+                return _Measurement(frozenset(matches), False)
+            stayed += [rows in outputs] if outputs else []
+    return _Measurement(frozenset(), bool(stayed) and all(stayed))
+
+
+def _by_convention(call: Call, possible: list[Match]) -> list[Match]:
+    """With no trial to go by: transformers' models put the batch first."""
+    model_type = getattr(getattr(call.level.module, "config", None), "model_type", None)
+    if model_type is None or model_type in _LENGTH_FIRST_MODELS:
+        return possible
+    return [match for match in possible if match.layout != Layout(1, 0)]

@@ -1,7 +1,7 @@
 """Which of a module's rows count. Either we know, or we refuse and say what to pass."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastatlas.models._calls import Call, Wanted, is_all_true
 from fastatlas.models._layouts import FLAT, POOLED, Layout, Matcher, UnknownRows
 from fastatlas.models._tokens import Tokens
+from fastatlas.models._trial import resized_arguments
 
 MaskFunction = Callable[..., Tensor | bool]
 
@@ -23,6 +24,7 @@ class Context(NamedTuple):
 
     call: Call
     chosen: Tensor | None = None  # what the user's mask returned
+    choose: Callable[[list[Any], dict[str, Any]], Tensor] | None = None  # calls it on other arguments
     unfinished: Tensor | None = None  # [B], under `generate`
     has_stepped: bool = False  # under `generate`, once the prompt has been read
     missing: str | None = None  # why the model's masks are out of sight, as a sentence
@@ -41,26 +43,52 @@ def find_rows(
 ) -> Rows:
     """The rows that the model's own masks and the user's both count."""
     shape = tuple(activations.shape[:-1])
-    chosen = chosen_rows(activations, context)
     try:
         rows = _by_the_models_masks(module, matcher, shape, context, wanted)
     except UnknownRows as doubt:
-        if chosen is not None:  # the user's mask then decides alone
-            return Rows(chosen)
-        if not wanted.first_tokens and _masks_nothing(context):
+        if context.chosen is not None:  # the user's mask then decides alone
+            return Rows(chosen_rows(activations, context))
+        if not wanted.first_tokens and _masks_nothing(context, shape):
             return Rows(None)
-        raise ValueError(f"{doubt} {_ADVICE}") from doubt.__cause__
-    if rows.counted is None:
+        raise ValueError(f"{doubt} {_ADVICE}") from None
+
+    real = None if rows.counted is None else rows.counted.to(activations.device)
+    if context.chosen is None:
+        return rows._replace(counted=real)
+    if (
+        rows.tokens is not None
+        and rows.layout is not None
+        and _flags_tokens(context, rows.tokens, rows.layout)
+    ):
+        chosen = _arranged(context.chosen.bool(), rows.layout, shape).to(activations.device)
+    else:
+        chosen = _one_for_each_row(context.chosen, activations)
+    if real is None or context.chosen.ndim == 0:
         return rows._replace(counted=chosen)
-    counted = rows.counted.to(activations.device)
-    return rows._replace(counted=counted if chosen is None else counted & chosen)
+    # If the user's mask is the exact opposite of the model's, then the model's is true for padding.
+    return rows._replace(counted=chosen & (real | (chosen != real).all()))
+
+
+def _flags_tokens(context: Context, tokens: Tokens, layout: Layout) -> bool:
+    """Whether the user's mask has a flag for each token [B, L], and so must be arranged like the rows."""
+    if context.chosen is None or context.chosen.shape != tokens.shape or len(tokens.shape) != 2:
+        return False
+    if layout != Layout(1, 0) or tokens.shape[0] != tokens.shape[1] or tokens.shape[1] == 1:
+        return True
+    # A square batch with the length first. The mask's shape for one token fewer shows which it is.
+    if context.choose is None or torch.compiler.is_compiling():
+        return False
+    arguments = resized_arguments(context.call.outermost, (False, True), -1)
+    return context.choose(*arguments).shape == (tokens.shape[0], tokens.shape[1] - 1)
 
 
 def chosen_rows(activations: Tensor, context: Context) -> Tensor | None:
     """The user's flags, one for each row."""
-    if context.chosen is None:
-        return None
-    chosen, shape = context.chosen.to(activations.device), tuple(activations.shape[:-1])
+    return None if context.chosen is None else _one_for_each_row(context.chosen, activations)
+
+
+def _one_for_each_row(chosen: Tensor, activations: Tensor) -> Tensor:
+    chosen, shape = chosen.to(activations.device), tuple(activations.shape[:-1])
     if shape == (chosen.numel(),):  # some models fold the batch and the sequence into one dimension
         return chosen.bool().flatten()
     broadcasts = chosen.ndim == 0 or (
@@ -79,19 +107,27 @@ def _sides(call: Call) -> list[Tokens]:
     return [tokens for tokens in (call.tokens, call.decoder_tokens) if tokens is not None]
 
 
-def _masks_nothing(context: Context) -> bool:
+def _masks_nothing(context: Context, shape: tuple[int, ...]) -> bool:
     """Whether every row counts, whichever tokens the rows are."""
     call = context.call
-    if context.missing or any(tokens.doubt for tokens in _sides(call)) or _unknown_mask(call):
+    if context.missing or any(tokens.doubt for tokens in _sides(call)) or _unknown_mask(call, False):
+        return False
+    # More rows than tokens may be padding that the model has added, as Longformer does.
+    masked = [torch.Size(tokens.shape).numel() for tokens in _sides(call) if tokens.real is not None]
+    if masked and not call.other_inputs and torch.Size(shape).numel() > max(masked):
         return False
     return all(is_all_true(tokens.real) for tokens in _sides(call)) and is_all_true(context.unfinished)
 
 
-def _unknown_mask(call: Call) -> str | None:
+def _unknown_mask(call: Call, rows_are_tokens: bool) -> str | None:
     """The name of an argument that may mark padding, and that we can't read."""
     for name, mask in call.unknown_masks:
         is_per_token = mask.shape == call.tokens.shape or mask.shape[::-1] == call.tokens.shape
-        is_per_sequence = mask.ndim > 1 and mask.shape[:1] == call.tokens.shape[:1]
+        # A 2-D mask of another length is not about the tokens, but it may be about another input.
+        least_ndim = 3 if rows_are_tokens or not call.other_inputs else 2
+        is_per_sequence = (mask.ndim >= least_ndim or "len" in name) and mask.shape[:1] == call.tokens.shape[
+            :1
+        ]
         # A mask that is the same everywhere marks nothing. A causal one is the same for each sequence.
         if is_per_token and not is_all_true(mask == mask.flatten()[:1]):
             return name
@@ -111,15 +147,16 @@ def _by_the_models_masks(
         for tokens in _sides(call)
     )
     tokens = layout = None
-    if has_news or wanted.first_tokens or context.unfinished is not None:
+    may_flag_tokens = context.chosen is not None and context.chosen.ndim == 2
+    if has_news or may_flag_tokens or wanted.first_tokens or context.unfinished is not None:
         if call.decoder_tokens is None and call.tokens.doubt and call.tokens.first is None:
             raise UnknownRows(call.tokens.doubt)
         match = matcher.match(module, call, shape)
         layout = match.layout
         tokens = None if layout is None else match.tokens(call)
 
-    if (tokens is None or tokens.real is None) and (name := _unknown_mask(call)):
-        raise UnknownRows(f"The model's {name} may be true for padding or for the other tokens.")
+    if (tokens is None or tokens.real is None) and (name := _unknown_mask(call, tokens is not None)):
+        raise UnknownRows(f"The model's {name} may be true for padding, or mark it in another way.")
     if tokens is None or layout is None:
         if wanted.first_tokens:
             raise UnknownRows("after_first_token needs rows that are tokens, and these are not.")

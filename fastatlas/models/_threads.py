@@ -31,8 +31,12 @@ def hand_over(
     def start(original: Function, thread: threading.Thread) -> None:
         run = thread.run
         if (bound := bind(run)) is not run:
-            vars(thread)["run"] = bound
+            vars(thread)["run"] = functools.partial(run_once, thread, bound)
         original(thread)
+
+    def run_once(thread: threading.Thread, run: Function) -> None:
+        vars(thread).pop("run", None)
+        run()
 
     def submit(original: Function, pool: Any, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         task = bind(function)

@@ -65,7 +65,9 @@ def read_tokens(
     inputs: Tensor | None, mask_name: str, arguments: Mapping[str, Any], find_first: bool
 ) -> Tokens:
     """The tokens `inputs`, which are ids [B, L] or vectors [B, L, ...], with the padding in `mask_name`."""
-    shape = () if inputs is None else tuple(inputs.shape[:2])
+    shape: tuple[int, ...] = ()
+    if inputs is not None:  # the last dimension of floats is their width
+        shape = tuple(inputs.shape[:-1] if inputs.is_floating_point() else inputs.shape)[:2]
     mask = arguments.get(mask_name)
     tokens = Tokens(shape, mask_name=mask_name)
     ends = arguments.get("cu_seq_lens_q")

@@ -1,84 +1,120 @@
-"""A trial run with tokens of another length, to see which axis of a module's output follows them."""
+"""A trial run with tokens of another length, to see which axis of a module's output follows them.
 
+It runs a copy of the model that shares the weights. The copy is in eval mode and lacks the user's hooks,
+and the run has no cache, no gradients and its own random state. So the model itself notices nothing.
+"""
+
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastatlas._torch import evaluating
-from fastatlas.models._block import Block, outside_all_blocks
+from fastatlas._torch import is_sharded
+from fastatlas.models._block import outside_all_blocks
 from fastatlas.models._calls import ENCODER_OUTPUTS, Call
-from fastatlas.models._interception import Method
 from fastatlas.models._modules import split_output
 from fastatlas.models._tokens import CACHE_NAMES
 
-
-class _Reached(Exception):
-    """Ends a trial run at the module."""
+Shape = tuple[int, ...]
 
 
-def trial_run(module: nn.Module, call: Call, is_decoder: bool) -> tuple[int, tuple[int, ...]]:
-    """Run `call` again as far as `module`, with one token fewer or one more on one side.
+def can_run_trial(call: Call) -> bool:
+    """On one rank of a sharded model, a trial would wait for the other ranks for ever."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return True
+    model = call.outermost.level.module
+    has_fsdp = any(hasattr(inner, "reshard") or hasattr(inner, "_flat_param") for inner in model.modules())
+    # DeepSpeed's ZeRO leaves empty tensors in the weights' places.
+    return not has_fsdp and not any(is_sharded(weight) or not weight.numel() for weight in model.parameters())
 
-    It leaves no trace: it runs in eval mode, with no cache, no gradients and its own random state.
+
+def trial_shapes(module: nn.Module, call: Call, is_decoder: bool, change: int) -> list[Shape]:
+    """Run `call` again, with `change` more tokens on one side.
 
     Returns:
-        The change in length, and the leading dimensions of the module's output.
+        The leading dimensions of each of the module's outputs. Empty if the model failed before the module.
     """
     # Where the sides have already parted, the outer calls change both.
     sides = (False, True) if call.decoder_tokens is None else (is_decoder,)
-    failures = []
     attempt: Call | None = call
     while attempt is not None:
-        # One token fewer may cut an image's tokens short, and one more may pass the last position.
-        for change in (-1, 1):
-            try:
-                return change, _run_as_far_as(module, attempt, sides, change)
-            except Exception as error:  # the model is the user's, and may fail in any way
-                failures.append(error)
+        if shapes := _run(module, attempt, sides, change):
+            return shapes
         # An inner call may take tensors that were built for the old length. Its caller builds them anew.
         attempt = attempt.outer
-    raise failures[0]
+    return []
 
 
-def _run_as_far_as(module: nn.Module, call: Call, sides: tuple[bool, ...], change: int) -> tuple[int, ...]:
-    def stop(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        activations, _ = split_output(method(*args, **kwargs), type(module).__name__)
-        raise _Reached(*activations.shape[:-1])
-
+def resized_arguments(call: Call, sides: tuple[bool, ...], change: int) -> tuple[list[Any], dict[str, Any]]:
+    """The call's arguments and keywords. `sides` holds True to resize the decoder's, and False the rest."""
     names = [*call.level.parameters, *[""] * len(call.args)]
     args = [_resized(name, value, call, sides, change) for name, value in zip(names, call.args, strict=False)]
-    kwargs = {name: _resized(name, value, call, sides, change) for name, value in call.kwargs.items()}
-    model = call.level.module
-    gpus = {weight.device.index for weight in model.parameters() if weight.is_cuda}
-    with (
-        outside_all_blocks(),
-        Block({module: {"forward": stop}}).open(),
-        evaluating(model),
-        torch.random.fork_rng(gpus),
-        torch.no_grad(),
-    ):
+    return args, {name: _resized(name, value, call, sides, change) for name, value in call.kwargs.items()}
+
+
+def _run(module: nn.Module, call: Call, sides: tuple[bool, ...], change: int) -> list[Shape]:
+    shapes: list[Shape] = []
+
+    def note_shape(_: nn.Module, inputs: Any, output: Any) -> None:
+        shapes.append(tuple(split_output(output, type(module).__name__)[0].shape[:-1]))
+
+    copies: dict[nn.Module, nn.Module] = {}
+    gpus = {weight.device.index for weight in call.level.module.parameters() if weight.is_cuda}
+    with outside_all_blocks(), torch.random.fork_rng(gpus), torch.no_grad():
         try:
-            model.forward(*args, **kwargs)
-        except _Reached as reached:
-            return reached.args
-    raise RuntimeError("the module did not run")
+            model = _plain_copy(call.level.module, copies)
+            copies[module].register_forward_hook(note_shape)
+            args, kwargs = resized_arguments(call, sides, change)
+            model(*args, **kwargs)
+        except Exception:  # the model is the user's, and may refuse this length in any way
+            return shapes
+    return shapes
+
+
+def _plain_copy(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
+    """A copy with the same tensors, and with its class's own `forward`. `copies` gets each submodule's."""
+    if "_orig_mod" in module._modules:  # from torch.compile
+        module = module.get_submodule("_orig_mod")
+    if module not in copies:
+        twin = copies[module] = object.__new__(type(module))
+        attributes = vars(twin)
+        for name, value in vars(module).items():
+            if name not in ("forward", "_compiled_call_impl"):
+                attributes[name] = copy.copy(value) if isinstance(value, dict | list) else value
+        for hooks in (twin._forward_pre_hooks, twin._forward_hooks):
+            for key, hook in list(hooks.items()):
+                # transformers needs its own, with which it gathers a vision model's hidden states.
+                if not getattr(hook, "__module__", "").startswith("transformers."):
+                    del hooks[key]
+        attributes["training"] = False
+        for name, child in module._modules.items():
+            twin._modules[name] = None if child is None else _plain_copy(child, copies)
+    return copies[module]
 
 
 def _resized(name: str, value: Any, call: Call, sides: tuple[bool, ...], change: int) -> Any:
-    """One argument of the trial run. `sides` holds True to resize the decoder's, and False for the others."""
     if name in CACHE_NAMES or name.endswith(("position_ids", "cache_position")):
         return None
+    if isinstance(value, Mapping) and call.args and value is call.args[0]:  # a whole batch as one argument
+        return {key: _resized(str(key), item, call, sides, change) for key, item in value.items()}
     decoder = call.decoder_tokens if name.startswith(("decoder_", "labels", "tgt")) else None
-    is_not_tokens = name in (*call.other_inputs, *ENCODER_OUTPUTS, "encoder_attention_mask")
-    if is_not_tokens or (decoder is not None) not in sides:
+    is_own_mask = name in ("attention_mask", "decoder_attention_mask")
+    is_anothers_mask = name.endswith("attention_mask") and not is_own_mask
+    if (
+        is_anothers_mask
+        or name in (*call.other_inputs, *ENCODER_OUTPUTS)
+        or (decoder is not None) not in sides
+    ):
         return value
     shape = (call.tokens if decoder is None else decoder).shape
-    is_per_token = isinstance(value, Tensor) and len(shape) == 2 and value.shape[:2] == shape
-    if name.endswith("attention_mask") and not (is_per_token and value.ndim == 2):
+    if not isinstance(value, Tensor) or len(shape) != 2:
+        return None if is_own_mask else value
+    if is_own_mask and value.shape != shape:
         return None
-    if not is_per_token:
-        return value
-    if shape[1] + change == 0:
-        raise ValueError("a sequence needs a token")
-    return value[:, torch.arange(shape[1] + change, device=value.device) % shape[1]]
+    positions = torch.arange(shape[1] + change, device=value.device) % shape[1]
+    if call.level.length_first and "mask" not in name and value.shape[:2] == shape[::-1]:
+        return value[positions]
+    return value[:, positions] if value.shape[:2] == shape else value

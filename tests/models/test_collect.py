@@ -78,7 +78,7 @@ def test_rows_that_are_not_the_masks_tokens():
     assert torch.equal(*collect(Wrapping(lambda x: x.flatten(0, 1)), "inner", batches), 2 * x[PADDING.bool()])
     assert torch.equal(*collect(Wrapping(lambda x: x[:, 0]), "inner", batches), 2 * x[:, 0])
     strided = Wrapping(lambda x: x[:, ::2])
-    with pytest.raises(ValueError, match=r"attention_mask must.*\[3, 4\], got \[3, 7\]"):
+    with pytest.raises(ValueError, match=r"attention_mask must.*\[3, 4\] and the tokens \[3, 7\]"):
         list(collect(strided, "inner", batches))
     found = collect(strided, "inner", batches, mask=lambda x, attention_mask: attention_mask[:, ::2])
     assert torch.equal(*found, 2 * x[:, ::2][PADDING[:, ::2].bool()])

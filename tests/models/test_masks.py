@@ -193,3 +193,17 @@ def test_after_first_token_on_a_head_on_keys_and_with_positions_from_two():
     keys = "decoder.block.0.layer.1.EncDecAttention.k"
     assert counted(t5(), keys, generate, after_first_token) == REAL - SEQUENCES
     assert after_first_token(IDS, position_ids=2 + torch.arange(7)[None]).sum() == IDS.numel() - SEQUENCES
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("padding", PADDING == 0), ("attn_mask", PADDING), ("lengths", PADDING.sum(1))]
+)
+def test_other_ways_to_mark_padding_are_refused_only_if_there_is_some(name, value):
+    class Model(Wrapping):
+        def forward(self, x, **_):
+            return self.inner(x)
+
+    with pytest.raises(ValueError, match=f"{name} may be true for padding"):
+        list(collect(Model(), "inner", [{"x": rows(3, 7), name: value}]))
+    unpadded = value[:1].expand_as(value)
+    assert len(*collect(Model(), "inner", [{"x": rows(3, 7), name: unpadded}])) == IDS.numel()

@@ -129,10 +129,10 @@ def test_both_sides_of_torchs_transformer(batch_first):
         "tgt_key_padding_mask": ~target,
     }
     for name, real in (("encoder.layers.0.linear2", source), ("decoder.norm", target)):
-        [everything] = collect(model, name, [batch], mask=lambda **_: True)
-        assert len(everything) == real.sum()
+        [found] = collect(model, name, [batch])
+        assert len(found) == real.sum()
     expected = model.eval()(**batch)[target if batch_first else target.T]
-    torch.testing.assert_close(everything, expected)
+    torch.testing.assert_close(found, expected)
 
 
 POSITIONS = torch.tensor([[0, 1, 2, 0, 0, 1, 2]])
@@ -189,3 +189,80 @@ def test_finished_sequences_count_no_further(options):
     alone = [count(ids[None]) for ids in IDS]
     assert len(set(alone)) > 1
     assert count(IDS) == sum(alone)
+
+
+def test_the_trial_run_fires_none_of_the_users_hooks():
+    model, seen = gpt2(), []
+    model.transformer.h[0].register_forward_hook(lambda module, inputs, output: seen.append(output.shape))
+    assert (
+        counted(model, "transformer.h.1", lambda model: model(IDS, attention_mask=PADDING)) == PADDING.sum()
+    )
+    assert seen == [(3, 7, DIM)]
+
+
+def test_as_many_latents_as_tokens_are_not_taken_for_them():
+    model = Layouts(lambda x: x.mean(1, keepdim=True).expand(-1, 7, -1))
+    with pytest.raises(ValueError, match=r"don't follow them.*Pass `mask`"):
+        list(collect(model, "inner", [(IDS, PADDING)]))
+    assert len(*collect(model, "inner", [(IDS, PADDING)], mask=lambda ids, _: ids > 0)) == IDS.numel()
+
+
+def test_a_module_that_serves_two_texts_is_refused():
+    class Pair(Layouts):
+        def forward(self, input_ids, attention_mask, negative_input_ids, negative_attention_mask):
+            return self.embed(input_ids).sum() - self.embed(negative_input_ids).sum()
+
+    with pytest.raises(ValueError, match=r"several ways.*Pass `mask`"):
+        list(collect(Pair(None), "embed", [(IDS, PADDING, IDS - 1, PADDING.flip(0))]))
+
+
+@pytest.mark.parametrize("length", [3, 4])
+@pytest.mark.parametrize("orient", [lambda flags: flags, torch.t], ids=["as the tokens", "as the rows"])
+def test_the_users_mask_on_length_first_rows(orient, length, tmp_path):
+    model, ids = Layouts(lambda x: x.transpose(0, 1)), SQUARE_IDS[:, :length]
+    [shard] = cache_activations(model, "inner", [ids], tmp_path, mask=lambda ids: orient(ids != 11)).shards()
+    assert torch.equal(shard.token_ids, ids[ids != 11])
+    assert torch.equal(shard.rows, model.embed(shard.token_ids))
+
+
+def test_the_users_mask_overrules_an_attention_mask_that_is_true_for_padding():
+    model, batches = Layouts(lambda x: x), [(IDS, PADDING == 0)]
+    found = collect(model, "inner", batches, mask=lambda ids, is_padding: ~is_padding)
+    assert torch.equal(*found, model.embed(IDS[PADDING == 1]))
+    assert len(*collect(model, "inner", batches, mask=lambda *_: True)) == IDS.numel()
+
+
+def test_a_batch_that_comes_as_one_dict():
+    class Model(Layouts):
+        def forward(self, batch):
+            return self.inner(self.embed(batch["input_ids"]))
+
+    assert (
+        len(*collect(Model(None), "inner", [({"input_ids": IDS, "attention_mask": PADDING},)]))
+        == PADDING.sum()
+    )
+
+
+@pytest.mark.parametrize("length", [3, 4])
+@pytest.mark.parametrize("name", ["embed", "block"])
+def test_ids_that_come_length_first(name, length, tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.block = nn.Embedding(50, DIM), nn.TransformerEncoderLayer(DIM, 2, 4)
+
+        def forward(self, src, src_key_padding_mask):
+            return self.block(self.embed(src), src_key_padding_mask=src_key_padding_mask)
+
+    ids, real = SQUARE_IDS[:, :length], SQUARE[:, :length]
+    [shard] = cache_activations(Model(), name, [(ids.T, ~real)], tmp_path).shards()
+    assert torch.equal(shard.token_ids, ids[real])
+
+
+@pytest.mark.slow
+def test_a_square_batch_in_compiled_code():
+    model = torch.compile(gpt2(), fullgraph=True, backend="eager")
+    found = counted(
+        model, "_orig_mod.transformer.h.1", lambda model: model(SQUARE_IDS, attention_mask=SQUARE)
+    )
+    assert found == SQUARE.sum()

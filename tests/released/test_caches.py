@@ -43,6 +43,16 @@ def test_another_model_is_refused(folder, tmp_path):
 
 
 @saved_caches
+def test_a_mask_that_hides_more_of_a_middle_batch_is_refused(folder, tmp_path):
+    def mask(ids):
+        return answers_only(ids) & (ids != IDS[3]).any(1, keepdim=True)
+
+    shutil.copytree(folder, tmp_path / "cache")
+    with pytest.raises(ValueError, match="Use another folder"):
+        cache_activations(build(), "0", IDS.split(2), tmp_path / "cache", mask=mask)
+
+
+@saved_caches
 def test_its_masked_tokens_are_not_quoted(folder):
     class Letters:
         def decode(self, ids):

@@ -79,13 +79,16 @@ class _Checker:
         # The number of the next batch's first sequence. Once a batch has been passed over, it is unknown.
         start: int | None = self.n_sequences
         same_rows = True
+        knows_masks = (
+            file.mask_digest is not None or not self._has_own_mask
+        )  # format 1 kept no digest of them
         for number in range(1, file.n_batches + 1):
             try:
                 batch = next(batches)
             except StopIteration:
                 raise self._other_batches(file) from None
             ends_cache = is_last and number == file.n_batches
-            if self.has_compared_rows and _digest_covers(batch) and not ends_cache:
+            if self.has_compared_rows and _digest_covers(batch) and knows_masks and not ends_cache:
                 self.digests, start = self.digests.after(batch, self._chosen(batch)), None
                 continue
             labelled = run_and_label(self.activations, batch)
@@ -108,9 +111,14 @@ class _Checker:
             )
         self.n_sequences = end
 
+    @property
+    def _has_own_mask(self) -> bool:
+        """The padding and the first tokens follow from the batch alone. The user's own flags don't."""
+        return self.activations.mask not in (None, after_first_token)
+
     def _chosen(self, batch: Any) -> Tensor | None:
         mask = self.activations.mask
-        if mask is None or mask is after_first_token:  # which follow from the batch alone
+        if mask is None or not self._has_own_mask:
             return None
         with torch.no_grad():
             return call_mask(mask, *self.activations.arguments(batch))
