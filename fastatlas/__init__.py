@@ -4,7 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fastatlas import ops, reference
-from fastatlas.layer import AtlasAutoencoder, AtlasLoss, AtlasOutput, Cover, OverlapTracker, Route, atlas_loss
+from fastatlas.geometry import Cover
+from fastatlas.layer import AtlasAutoencoder, AtlasLoss, AtlasOutput, OverlapTracker, Route, atlas_loss
 from fastatlas.models import (
     LossRecord,
     ParityReport,

@@ -1,6 +1,6 @@
 """Fitting an atlas to data so that its topology can be trusted."""
 
 from fastatlas.fitting.pipeline import fit
-from fastatlas.fitting.result import Checkpoint, FitResult
+from fastatlas.fitting.result import FitResult
 
-__all__ = ["Checkpoint", "FitResult", "fit"]
+__all__ = ["FitResult", "fit"]

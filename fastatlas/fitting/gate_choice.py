@@ -8,7 +8,8 @@ from fastatlas.fitting.covers import draw, filtration
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.survey import Survey
 from fastatlas.geometry import Cover, find_cover
-from fastatlas.topology.reading import Betti, Topology
+from fastatlas.topology.plateaus import Betti
+from fastatlas.topology.reading import Topology
 
 _ROWS_PER_PARAMETER = 12  # for each of a chart's d + 1 vectors
 _TEMPERATURES = (1, 0.5, 2)  # multiples of a cover's own

@@ -13,7 +13,7 @@ from fastatlas._torch import without_autocast, without_tf32
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.gate_choice import choose_gate
 from fastatlas.fitting.result import FitResult
-from fastatlas.fitting.source import Data, Source
+from fastatlas.fitting.source import Source
 from fastatlas.fitting.survey import Survey
 from fastatlas.fitting.training import default_steps, train_charts
 from fastatlas.geometry import row_blocks
@@ -21,7 +21,7 @@ from fastatlas.layer import AtlasAutoencoder, OverlapTracker
 from fastatlas.ops import backends, dispatch
 from fastatlas.topology.plateaus import FLOOR
 from fastatlas.topology.reading import Filtration, Topology
-from fastatlas.training import mean_losses
+from fastatlas.training import Data, mean_losses
 from fastatlas_kernels import interface
 
 _NOTABLE_OUTLIER_SHARE = 0.02

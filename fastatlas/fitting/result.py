@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.topology.persistence import Integers
-from fastatlas.topology.reading import Betti, Topology
+from fastatlas.topology.plateaus import Betti
+from fastatlas.topology.reading import Topology
 
 
 class Checkpoint(NamedTuple):

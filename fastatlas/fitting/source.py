@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastatlas.fitting.loaders import TracedLoader, has_own_order
-from fastatlas.training import Data as Data
-from fastatlas.training import Reservoir, Stream
+from fastatlas.training import Data, Reservoir, Stream
 
 MIN_ROWS = 20
 _MAX_SAMPLE_VALUES = 1 << 32  # 16 GB in float32, of which a fit makes several copies

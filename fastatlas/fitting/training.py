@@ -10,7 +10,8 @@ from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.gate_choice import clarity
 from fastatlas.fitting.result import Checkpoint
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.topology.reading import Betti, Topology
+from fastatlas.topology.plateaus import Betti
+from fastatlas.topology.reading import Topology
 from fastatlas.training import mean_losses, train_with_pauses
 
 _BATCH_ROWS = 256

@@ -256,9 +256,9 @@ RULES = (
         test=choose,
     ),
     Rule(
-        when='a dense mix under "auto" has identity decoders and no chart error; and it would take the '
-        "reference, or it is a bare op on a GPU, or a large bare op in float32 on a CPU",
-        runs="two plain matmuls",
+        when='a dense mix under "auto" has identity decoders and no chart error',
+        runs="two plain matmuls in place of the reference. Outside a layer they also replace the Triton "
+        "kernels, and the C++ kernels for large float32 calls",
         why="with no ReLU, the sum over charts folds into the second matmul",
         test=use_two_matmuls,
     ),
