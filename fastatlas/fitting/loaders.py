@@ -7,16 +7,14 @@ from typing import Any, TypeGuard
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader
+
+from fastatlas.training.loaders import is_indexed_loader, is_sequential, with_draws
 
 
 def has_own_order(data: object) -> TypeGuard[DataLoader[Any]]:
     """Whether `data` is a DataLoader whose sampler alone decides which items come when."""
-    if not isinstance(data, DataLoader) or type(data).__iter__ is not DataLoader.__iter__:
-        return False
-    has_own_batches = data.batch_size is None and data.batch_sampler is not None
-    is_plain = type(data.sampler) is SequentialSampler and not has_own_batches
-    return not (is_plain or isinstance(data.dataset, IterableDataset))
+    return is_indexed_loader(data) and not is_sequential(data)
 
 
 class TracedLoader:
@@ -37,19 +35,7 @@ class TracedLoader:
         self._rows_per_item: set[float] = set()
 
     def __iter__(self) -> Iterator[Any]:
-        loader = self._loader
-        is_batched = loader.batch_sampler is not None
-        batches = DataLoader(
-            loader.dataset,
-            batch_size=1 if is_batched else None,
-            sampler=None if is_batched else self._draws,
-            batch_sampler=self._draws if is_batched else None,
-            collate_fn=loader.collate_fn,
-            num_workers=loader.num_workers,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-            timeout=loader.timeout,
-        )
+        batches = with_draws(self._loader, self._draws)
         for draw, batch in zip(self._draws, batches, strict=True):
             yield batch  # whose reader refuses all but an array [..., D], alone or in a list of one
             rows = batch[0] if isinstance(batch, tuple | list) else batch

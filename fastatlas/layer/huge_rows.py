@@ -1,7 +1,8 @@
 """Telling the few rows that are far larger than the rest, such as a language model's first tokens.
 
 A row is huge if it lies far outside the ball that holds most rows. All others are ordinary.
-Huge rows that lie close together form a far cluster, which is real data. The other huge rows are scattered.
+Huge rows that lie close together, or along a shape that charts can follow, form a far cluster. That is real
+data. The other huge rows are scattered.
 """
 
 from typing import NamedTuple
@@ -21,15 +22,23 @@ _ROWS_EXAMINED = 2048
 # Two huge rows are neighbours if they are closer than this share of their distance from the centre.
 # More lets chains of scattered rows join a cluster. Less breaks up a wide cluster.
 _NEIGHBOUR_SHARE = 0.3
-# Scattered rows also fall into groups, by chance. `_is_cluster` tells those from real clusters by the limits
-# below. Laxer ones give scattered rows charts that the ordinary rows then lack. Stricter ones lose clusters.
+_NARROW_RADII = 3  # a group is wide if its radius is more than this many of the ball's
+
+# Scattered rows also fall into groups, by chance. The limits below tell those from real clusters.
+# Laxer ones give scattered rows charts that the ordinary rows then lack. Stricter ones lose clusters.
 # A group's tightness is its distance from the centre over its own radius.
 _LEAST_ROWS = 4
 _LEAST_TIGHTNESS = 3
 _CERTAIN_TIGHTNESS = 50
-_NARROW_RADII = 3  # of the ball
-_LEAST_SHARE_IF_WIDE = 0.002  # of all rows
 _LEAST_ROWS_TIMES_TIGHTNESS_IF_WIDE = 64
+# Shares of all rows. Ordinary rows that were scaled up form a shape around the centre, so that needs more.
+_LEAST_SHARE_IF_WIDE = 0.002
+_LEAST_SHARE_AROUND_CENTRE = 0.02
+# A shape is judged on some patches, each of a row's nearest neighbours.
+_N_PATCHES = 32
+_LEAST_PATCH_ROWS_PER_AXIS = 8
+_PATCH_SHARE = 1 / 8  # of the group. Smaller patches would show only its noise, and larger ones its bends.
+_MOST_UNEXPLAINED = 0.15  # of a patch's variance, by a flat chart
 
 
 class Extent(NamedTuple):
@@ -47,10 +56,21 @@ class Extent(NamedTuple):
     def cluster_of(self, huge_rows: Tensor) -> Tensor:
         """The cluster [n] of each of `huge_rows` [n, D], or -1 if it is scattered."""
         clusters = torch.full((len(huge_rows),), -1, device=huge_rows.device)
-        for index, (centre, radius) in enumerate(zip(self.cluster_centres, self.cluster_radii, strict=True)):
-            is_inside = _distances(huge_rows, centre) <= radius
+        for index in self.cluster_radii.argsort(
+            stable=True
+        ).tolist():  # a small one may lie within a large one
+            is_inside = _distances(huge_rows, self.cluster_centres[index]) <= self.cluster_radii[index]
             clusters[is_inside & (clusters < 0)] = index
         return clusters
+
+    def is_in_narrow_cluster(self, huge_rows: Tensor) -> Tensor:
+        """Flags [n] for those of `huge_rows` [n, D] that are in a cluster which is not wide."""
+        cluster_of = self.cluster_of(huge_rows)
+        flags = torch.zeros_like(cluster_of, dtype=torch.bool)
+        for index in range(len(self.cluster_centres)):
+            members = cluster_of == index
+            flags[members] = rms_radius(huge_rows[members]) <= _NARROW_RADII * self.radius
+        return flags
 
     def scattered_rows(self, rows: Tensor) -> Tensor:
         """Those of `rows` [N, D] that are huge and in no cluster."""
@@ -71,23 +91,28 @@ class Extent(NamedTuple):
         return weights
 
 
-def find_extent(rows: Tensor) -> Extent:
-    """The extent of `rows` [N, D], with N at least 1."""
+def find_ball(rows: Tensor) -> Extent:
+    """The extent of `rows` [N, D] without its clusters, which is enough to tell the huge rows."""
     centre = _some_of(rows).median(0).values
-    distances = _distances(rows, centre)
-    radius = distances.kthvalue(int(_BALL_SHARE * len(rows)) + 1).values
+    radius = _distances(rows, centre).kthvalue(int(_BALL_SHARE * len(rows)) + 1).values
     if radius == 0:  # most rows are one repeated row, which gives no size to compare the others with
         radius = torch.full_like(radius, torch.inf)
-    extent = Extent(centre, radius, rows.new_empty(0, rows.shape[1]), rows.new_empty(0))
+    return Extent(centre, radius, rows.new_empty(0, rows.shape[1]), rows.new_empty(0))
 
-    is_huge = distances > _HUGE_RADII * radius
+
+def find_extent(rows: Tensor, chart_dim: int) -> Extent:
+    """The extent of `rows` [N, D], with N at least 1, for a layer whose charts have `chart_dim` axes."""
+    extent = find_ball(rows)
+    centre, is_huge = extent.centre, extent.is_huge(rows)
     huge_rows = _some_of(rows[is_huge])
     huge_share = int(is_huge.sum()) / len(rows)
-    clusters = [
-        group
-        for group in _groups_of_neighbours(huge_rows, centre)
-        if _is_cluster(group, huge_share * len(group) / len(huge_rows), extent)
-    ]
+
+    clusters = []
+    for group in _groups_of_neighbours(huge_rows, centre):
+        share_of_huge = len(group) / len(huge_rows)
+        share = huge_share * share_of_huge
+        if _is_compact(group, share, share_of_huge, extent) or _is_shape(group, share, centre, chart_dim):
+            clusters.append(group)
     if not clusters:
         return extent
     centres = [cluster.mean(0) for cluster in clusters]
@@ -145,12 +170,36 @@ def _groups_of_neighbours(huge_rows: Tensor, centre: Tensor) -> list[Tensor]:
     return sorted(groups, key=len, reverse=True)
 
 
-def _is_cluster(group: Tensor, share: float, extent: Extent) -> bool:
-    """Whether a `group` of huge rows, which stands for this `share` of all rows, is a real cluster."""
-    radius = rms_radius(group)
-    tightness = float((group.mean(0) - extent.centre).norm() / radius)
-    if len(group) < _LEAST_ROWS or not tightness >= _LEAST_TIGHTNESS:
+def _tightness(group: Tensor, centre: Tensor) -> float:
+    return float((group.mean(0) - centre).norm() / rms_radius(group))
+
+
+def _is_compact(group: Tensor, share: float, share_of_huge: float, extent: Extent) -> bool:
+    """Whether a `group` of huge rows lies closer together than chance would put it.
+
+    It stands for `share` of all rows, and for `share_of_huge` of the huge ones.
+    """
+    tightness = _tightness(group, extent.centre)
+    if len(group) < _LEAST_ROWS or tightness < _LEAST_TIGHTNESS:
         return False
-    if radius <= _NARROW_RADII * extent.radius or tightness >= _CERTAIN_TIGHTNESS:
+    if rms_radius(group) <= _NARROW_RADII * extent.radius or tightness >= _CERTAIN_TIGHTNESS:
         return True
-    return share >= _LEAST_SHARE_IF_WIDE and len(group) * tightness >= _LEAST_ROWS_TIMES_TIGHTNESS_IF_WIDE
+    # Chance makes many small groups, and not one that holds most of the huge rows.
+    is_large = share >= _LEAST_SHARE_IF_WIDE or share_of_huge > 1 / 2
+    return is_large and len(group) * tightness >= _LEAST_ROWS_TIMES_TIGHTNESS_IF_WIDE
+
+
+def _is_shape(group: Tensor, share: float, centre: Tensor, chart_dim: int) -> bool:
+    """Whether flat charts fit a `group` of huge rows, which stands for `share` of all rows."""
+    least_share = _LEAST_SHARE_IF_WIDE if _tightness(group, centre) > 1 else _LEAST_SHARE_AROUND_CENTRE
+    patch_rows = max(_LEAST_PATCH_ROWS_PER_AXIS * (chart_dim + 1), int(_PATCH_SHARE * len(group)))
+    if share < least_share or len(group) < 2 * patch_rows:
+        return False
+
+    group = group - group.mean(0)
+    unexplained_shares = []
+    for row in group[:: -(-len(group) // _N_PATCHES)]:
+        patch = group[_distances(group, row).topk(patch_rows, largest=False).indices]
+        variances = torch.linalg.svdvals(patch - patch.mean(0)).square()
+        unexplained_shares.append(variances[chart_dim:].sum() / variances.sum())
+    return bool(torch.stack(unexplained_shares).nanmedian() <= _MOST_UNEXPLAINED)

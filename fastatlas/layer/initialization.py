@@ -56,7 +56,7 @@ def place(
         if cover.offsets is not None:
             _checks.shape("cover.offsets", cover.offsets, (n_charts,), "[m]")
     with without_autocast(sample.device), without_tf32(), evaluating(gate):
-        ordinary, clusters = _split(sample) if cover is None else (sample, [])
+        ordinary, clusters = _split(sample, chart_dim) if cover is None else (sample, [])
         centre, scale = ordinary.mean(0), rms_radius(ordinary)
         if not 0 < scale < torch.inf:
             raise ValueError(f"sample must have a variance that {scale.dtype} can hold, got {float(scale)}")
@@ -97,9 +97,9 @@ def chart_state(charts: LocalCharts, offset: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _split(sample: Tensor) -> tuple[Tensor, list[Tensor]]:
+def _split(sample: Tensor, chart_dim: int) -> tuple[Tensor, list[Tensor]]:
     """The ordinary rows, and the rows of each far cluster."""
-    extent = find_extent(sample)
+    extent = find_extent(sample, chart_dim)
     is_huge = extent.is_huge(sample)
     if not is_huge.any():
         return sample, []

@@ -42,7 +42,10 @@ def agree(layer: nn.Module, name: str, sample: Tensor, options: Any) -> Agreed:
         f"or the ranks would train different layers. Rank {dist.get_rank()} called it"
     )
     if not _all_arrive(group, sample.device):
-        raise RuntimeError(f"{refusal} alone. Call it on all ranks, or before wrapping.")
+        raise RuntimeError(
+            f"{refusal} alone. Call it on all ranks, or before wrapping. "
+            "If a rank was only late, call torch.distributed.barrier() first."
+        )
 
     calls = _gather((name, sample.shape[1], len(sample)), group)
     if len({call[:2] for call in calls}) > 1:

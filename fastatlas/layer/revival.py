@@ -23,7 +23,7 @@ _LEAST_SAMPLE_USES = 8
 # How many training rows must pass without a use. More spares rarer charts and features; less revives sooner.
 _IDLE_ROWS_PER_CHART = 16
 _IDLE_ROWS_PER_FEATURE_USE = 256  # times the rows between two uses of an average feature
-_LEAST_IDLE_ROWS_FOR_FEATURES = 50_000
+_LEAST_IDLE_ROWS_IF_RARE = 50_000  # for features, and for charts that were trained before the counts began
 # The wait also grows to half of the run so far, up to this. Otherwise a rare one would sooner or later have a
 # gap that is long enough.
 _LONGEST_GROWN_WAIT = 1_000_000
@@ -49,8 +49,9 @@ def revive_on_sample(
     """`AtlasAutoencoder.revive`, once its arguments are checked. All ranks in `group` call it alike."""
     idle_charts, n_trained = _idle_rows(layer._chart_usage, group, sample.device)
     # A layer that has seen hardly more rows than the sample has learnt little, so nothing is waited for.
-    is_new = n_trained <= 2 * len(sample) and not layer._chart_usage.was_loaded
-    charts = idle_charts >= (0 if is_new else _wait_for_charts(layer, n_trained))
+    was_loaded = layer._chart_usage.was_loaded
+    is_new = n_trained <= 2 * len(sample) and not was_loaded
+    charts = idle_charts >= (0 if is_new else _wait_for_charts(idle_charts, n_trained, was_loaded))
     features = None
     if layer.dictionary is not None:
         idle_features, n_trained = _idle_rows(layer._feature_usage, group, sample.device)
@@ -66,16 +67,18 @@ def revive_in_training(
     seed: int,
     n_rows: int | None = None,
     group: "dist.ProcessGroup | None" = None,
+    is_pretrained: bool = False,
 ) -> int:
     """Revival for `train`. Training alone shows what is dead, so `sample` [N, D] may be small.
 
     `n_rows` is the size of the data set, if known: what two passes over it have not used is dead. All ranks
-    in `group` call this with the same sample. Returns how many charts and features moved.
+    in `group` call this with the same sample. `is_pretrained` says that the run began from given weights.
+    Returns how many charts and features moved.
     """
     sample = layer._as_sample(sample)
     two_passes = torch.inf if n_rows is None else 2 * n_rows
     idle_charts, n_trained = _idle_rows(layer._chart_usage, group, sample.device)
-    charts = idle_charts >= min(_wait_for_charts(layer, n_trained), two_passes)
+    charts = idle_charts >= min(_wait_for_charts(idle_charts, n_trained, is_pretrained), two_passes)
     features = None
     if layer.dictionary is not None:
         idle_features, n_trained = _idle_rows(layer._feature_usage, group, sample.device)
@@ -92,12 +95,16 @@ def _rows_per_use(layer: Any) -> int:
     return 0 if layer.dictionary is None else -(-layer.n_features // layer.feature_k)
 
 
-def _wait_for_charts(layer: Any, n_trained: int) -> int:
-    return max(_IDLE_ROWS_PER_CHART * int(layer.n_charts), min(n_trained // 2, _LONGEST_GROWN_WAIT))
+def _wait_for_charts(idle_rows: Tensor, n_trained: int, is_pretrained: bool) -> int:
+    """How many rows must pass without a use. `idle_rows` [m] says how many have passed for each chart."""
+    wait = max(_IDLE_ROWS_PER_CHART * len(idle_rows), min(n_trained // 2, _LONGEST_GROWN_WAIT))
+    # A pretrained layer may have charts for rare rows. But if most charts are idle, its input has moved.
+    has_input_moved = 2 * int((idle_rows >= wait).sum()) >= len(idle_rows)
+    return max(wait, _LEAST_IDLE_ROWS_IF_RARE) if is_pretrained and not has_input_moved else wait
 
 
 def _wait_for_features(layer: Any, n_trained: int) -> int:
-    least = max(_LEAST_IDLE_ROWS_FOR_FEATURES, _IDLE_ROWS_PER_FEATURE_USE * _rows_per_use(layer))
+    least = max(_LEAST_IDLE_ROWS_IF_RARE, _IDLE_ROWS_PER_FEATURE_USE * _rows_per_use(layer))
     return max(least, min(n_trained // 2, _LONGEST_GROWN_WAIT))
 
 

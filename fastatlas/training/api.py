@@ -23,7 +23,7 @@ from fastatlas.training.ranks import Ranks, find_ranks
 from fastatlas.training.saving import train_with_checkpoints
 from fastatlas.training.settings import Settings, checked, defaults_for
 from fastatlas.training.shuffling import Serving
-from fastatlas.training.sources import open_data
+from fastatlas.training.sources import may_round_coarsely, open_data
 from fastatlas.training.stream import Data
 
 _CHECKPOINT_EVERY = 1000
@@ -177,7 +177,11 @@ def _train_saved(
 
     # A run from format 1 goes on as it began: it takes batches in their order, and counts every row in full.
     began_in_format_1 = start is None
-    fingerprint = DataFingerprint(layer.dim)
+    # A finished run must never stand in for other work, and refusing it loses nothing.
+    is_unfinished = saved is not None and not saved.record.progress.finished
+    is_lenient = is_unfinished and may_round_coarsely(data, layer.enc_weight)
+    tolerance = fingerprints.MODEL_TOLERANCE if is_lenient else fingerprints.ROUNDING_TOLERANCE
+    fingerprint = DataFingerprint(layer.dim, tolerance)
     shuffler = open_data(
         data,
         settings.serving(layer, ranks.rank),

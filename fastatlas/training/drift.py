@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastatlas._torch import without_autocast, without_tf32
 from fastatlas.geometry import join_blocks
-from fastatlas.layer.huge_rows import find_extent
+from fastatlas.layer.huge_rows import find_ball
 
 # How many ordinary rows of each part of the stream are compared: an eighth, within these limits.
 # More notice a smaller change, at a quadratic cost.
@@ -28,7 +28,7 @@ class DriftWatch:
     def __init__(self, first: Tensor, rng: np.random.Generator) -> None:
         self._rng = rng
         self._n_compared = min(max(len(first) // 8, _LEAST_COMPARED), _MOST_COMPARED, len(first))
-        self._extent = find_extent(first)
+        self._extent = find_ball(first)
         self._first = self._sample(first, torch.arange(len(first), device=first.device))
 
     def has_drifted(self, buffer: Tensor, places: Tensor) -> bool:
@@ -36,6 +36,12 @@ class DriftWatch:
         later = self._sample(buffer, places)
         with without_autocast(buffer.device), without_tf32():
             return _has_foreign_rows(later, self._first) or _has_foreign_rows(self._first, later)
+
+    def reaches_further(self, rows: Tensor) -> bool:
+        """Whether `rows` [n, D], however few, reach where the first rows do not."""
+        later = self._sample(rows, torch.arange(len(rows), device=rows.device))
+        with without_autocast(rows.device), without_tf32():
+            return _has_foreign_rows(later, self._first)
 
     def _sample(self, buffer: Tensor, places: Tensor) -> Tensor:
         """Some of the ordinary rows, and the huge ones, since even a small far cluster needs a chart."""

@@ -18,36 +18,47 @@ _N_DIRECTIONS = 4
 # differently, and a model's activations do so by far more, in 16 bits or on another GPU.
 ROUNDING_TOLERANCE = 1e-4
 MODEL_TOLERANCE = 0.05
+_LAST_BITS = 4e-7  # a few steps of float32, as a share of a row's length
 
 
 class DataFingerprint:
     """A few numbers that change if any row changes or moves, by more than `tolerance` of its size.
 
     A checksum would not allow for rounding. The result does not depend on how the rows are batched.
+
+    Attributes:
+        n_rows, sums: what a checkpoint saves. Each line of `sums` adds up some rows' projections.
     """
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self, dim: int, tolerance: float) -> None:
         self.n_rows = 0
-        self.tolerance = ROUNDING_TOLERANCE
-        # Each line has the sums of some rows' projections, and last the sum of their squared lengths.
-        self.sums = torch.zeros(_N_SUMS, _N_DIRECTIONS + 1, dtype=torch.float64, device="cpu")
+        self.sums = torch.zeros(_N_SUMS, _N_DIRECTIONS, dtype=torch.float64, device="cpu")
+        self._tolerance = tolerance
         self._directions = _irregular(0, dim * _N_DIRECTIONS).view(dim, _N_DIRECTIONS)
+        self._squared_lengths = self.sums.new_zeros(_N_SUMS)  # summed over the rows of each line
+        self._first_row = self.sums.new_zeros(dim)
+        self._squared_distances = self.sums.new_zeros(())  # from the first row, summed over all rows
 
     def add(self, rows: Tensor) -> None:
-        """Add the data's next `rows` [n, D]."""
+        """Add the data's next `rows` [n, D], with n at least 1."""
         rows = rows.cpu().double()
         start, end = self.n_rows, self.n_rows + len(rows)
-        projections = rows @ self._directions * _irregular(start, end)[:, None]
-        squared_lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True).square()
+        if start == 0:
+            self._first_row = rows[0].clone()
         lines = torch.arange(start, end, device="cpu") % _N_SUMS
-        self.sums.index_add_(0, lines, torch.cat([projections, squared_lengths], dim=1))
+        self.sums.index_add_(0, lines, rows @ self._directions * _irregular(start, end)[:, None])
+        self._squared_lengths.index_add_(0, lines, rows.norm(dim=1).square())
+        self._squared_distances += torch.dist(rows, self._first_row).square()
         self.n_rows = end
 
     def matches(self, n_rows: int, sums: Tensor) -> bool:
         """Whether these saved attributes came from the same rows."""
-        gaps = (self.sums - sums)[:, :-1].norm(dim=1)
-        sizes = sums[:, -1].sqrt()
-        return n_rows == self.n_rows and bool((gaps <= self.tolerance * sizes).all())
+        lengths = self._squared_lengths.sqrt()
+        # Far from the origin, a row's size is the data's spread. By its length, all rows there are alike.
+        spread = (self._squared_distances / min(max(self.n_rows, 1), _N_SUMS)).sqrt()
+        allowed_gaps = self._tolerance * lengths.clamp(max=spread) + _LAST_BITS * lengths
+        gaps = (self.sums - sums).norm(dim=1)
+        return n_rows == self.n_rows and bool((gaps <= allowed_gaps).all())
 
 
 def _irregular(start: int, end: int) -> Tensor:
@@ -66,11 +77,13 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
 
 
 def start_of(layer: AtlasAutoencoder) -> str:
-    """What identifies `layer` as the start of a run. Untouched layers are alike, however they were drawn."""
+    """What identifies `layer` as the start of a run. Untouched charts are alike, however they were drawn."""
     if not layer._is_untouched():
         return weights_checksum(layer)
-    frozen = {name: weight for name, weight in layer.named_parameters() if not weight.requires_grad}
-    return f"{_UNTOUCHED} {_checksum(frozen)}"
+    # Nothing shows whether a custom gate's weights are random or trained, so they count as the user's.
+    has_custom_gate = layer._arguments()["gate"] == "custom"
+    gate_weights = dict(layer.gate.named_parameters()) if has_custom_gate else {}
+    return f"{_UNTOUCHED} {_checksum(gate_weights)}"
 
 
 def is_untouched(start: str | None) -> bool:

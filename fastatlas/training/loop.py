@@ -114,7 +114,7 @@ class Run:
         rows = self.ranks.pooled(self.load(current).part(0, limit), limit)
         if not self.weighs_huge_rows:
             return rows
-        self.extent = find_extent(rows)
+        self.extent = find_extent(rows, self.layer.chart_dim)
 
         # A small far cluster may be missing from one window.
         room = int(_SURVEYED_SHARE * len(rows))
@@ -127,7 +127,7 @@ class Run:
         missed = self.ranks.pooled(missed, room)
         if len(missed):
             rows = torch.cat([rows, missed])
-            self.extent = find_extent(rows)
+            self.extent = find_extent(rows, self.layer.chart_dim)
         return rows
 
     def _start(self, current: Round) -> None:
@@ -198,7 +198,8 @@ class Run:
         if len(sample) < layer.n_charts or (sample == sample[0]).all():  # it could place no chart
             return
         seed = self.settings.seed + self.step
-        revive_in_training(layer, sample, optimizer, seed, self.plan.n_rows, self.ranks.group)
+        n_rows, group = self.plan.n_rows, self.ranks.group
+        revive_in_training(layer, sample, optimizer, seed, n_rows, group, is_pretrained=not self.initializes)
         moments = [value for weight in layer.parameters() for value in optimizer.state[weight].values()]
         self.ranks.copy_from_rank_0([*layer.parameters(), *layer.buffers(), *moments])
 
@@ -229,7 +230,8 @@ class Run:
             self.history.append(log)
             with self.ranks.together():
                 if reporting.on_log is not None and self.ranks.rank == 0:
-                    reporting.on_log(dict(log))
+                    with self.stepper.optimizer.state_hidden():
+                        reporting.on_log(dict(log))
         torch.clear_autocast_cache()  # the next step must not reuse casts that carry no gradient
         return log
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker, atlas_loss
-from fastatlas.layer.huge_rows import find_extent
+from fastatlas.layer.huge_rows import find_ball, find_extent
 from fastatlas.topology.reading import DEAD_MASS, read_topology
 from fastatlas.training.ranks import Ranks
 
@@ -30,15 +30,25 @@ def mean_losses(layer: AtlasAutoencoder, rows: Tensor) -> tuple[float, float, fl
 def _without_huge_rows(rows: Tensor) -> Tensor:
     if not len(rows):
         return rows
-    is_huge = find_extent(rows).is_huge(rows)
+    is_huge = find_ball(rows).is_huge(rows)
     return rows[~is_huge] if is_huge.any() else rows
 
 
-def _without_scattered_rows(rows: Tensor) -> Tensor:
+def _trained_rows(rows: Tensor, chart_dim: int) -> tuple[Tensor, Tensor]:
+    """The `rows` that are not scattered, and flags for those of them whose overlaps show a shape.
+
+    In a wide far cluster the charts lie too far apart to overlap, so each would count as a piece.
+    """
+    shows_shape = torch.ones(len(rows), dtype=torch.bool, device=rows.device)
     if not len(rows):
-        return rows
-    is_scattered = find_extent(rows).loss_weights(rows) == 0
-    return rows[~is_scattered] if is_scattered.any() else rows
+        return rows, shows_shape
+    extent = find_extent(rows, chart_dim)
+    is_huge = extent.is_huge(rows)
+    if not is_huge.any():
+        return rows, shows_shape
+    shows_shape[is_huge] = extent.is_in_narrow_cluster(rows[is_huge])
+    is_trained = extent.loss_weights(rows) > 0
+    return rows[is_trained], shows_shape[is_trained]
 
 
 def errors(layer: AtlasAutoencoder, all_rows: Tensor, ranks: Ranks) -> Log:
@@ -66,7 +76,7 @@ def errors(layer: AtlasAutoencoder, all_rows: Tensor, ranks: Ranks) -> Log:
 @torch.no_grad()
 def usage(layer: AtlasAutoencoder, all_rows: Tensor, ranks: Ranks) -> Log:
     """The dead shares and, unless the nerve is too large or too dense to read, the Betti numbers."""
-    rows = _without_scattered_rows(all_rows)
+    rows, shows_shape = _trained_rows(all_rows, layer.chart_dim)
     n_charts = layer.n_charts
     mass = torch.zeros(n_charts, dtype=torch.float64, device="cpu")
     fired = torch.zeros(layer.n_features or 0, dtype=torch.int64, device="cpu")
@@ -74,7 +84,8 @@ def usage(layer: AtlasAutoencoder, all_rows: Tensor, ranks: Ranks) -> Log:
     if n_charts <= _MOST_CHARTS_READ:
         tracker = OverlapTracker(n_charts, backend=layer.backend, device=rows.device)
 
-    for block in row_blocks(rows, max(layer.dim, layer.top_k or n_charts)):
+    width = max(layer.dim, layer.top_k or n_charts)
+    for block, mask in zip(row_blocks(rows, width), row_blocks(shows_shape, width), strict=True):
         alpha, charts, _ = layer.route(block)
         if charts is None:
             mass += alpha.sum(0).cpu()
@@ -82,7 +93,7 @@ def usage(layer: AtlasAutoencoder, all_rows: Tensor, ranks: Ranks) -> Log:
             mass += charts.flatten().cpu().bincount(alpha.flatten().cpu(), n_charts)
         if tracker is not None:
             alpha, charts = layer._overlap_weights(block)
-            tracker.update(alpha, charts=charts)
+            tracker.update(alpha, mask, charts=charts)
         if layer.n_features:
             values, indices = layer.features(block)
             fired[indices[values > 0].cpu()] = 1

@@ -1,6 +1,9 @@
 """The optimizer of `train`."""
 
+import contextlib
 import inspect
+from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 
@@ -27,3 +30,12 @@ class Adam(torch.optim.Adam):
     def set_rate(self, rate: float) -> None:
         for group in self.param_groups:
             group["lr"] = rate * group["gain"]
+
+    @contextlib.contextmanager
+    def state_hidden(self) -> Iterator[None]:
+        """Keep a callback from changing the moments, as it would by calling `layer.revive`."""
+        state, self.state = self.state, defaultdict(dict)
+        try:
+            yield
+        finally:
+            self.state = state

@@ -39,7 +39,9 @@ def check_layer(saved: Checkpoint, saved_layer: AtlasAutoencoder, layer: AtlasAu
         is_start = fingerprints.start_of(layer) == start
     is_saved = fingerprints.weights_checksum(layer) == fingerprints.weights_checksum(saved_layer)
     if not (is_start or is_saved or fingerprints.is_as_it_stopped(layer, run_id(saved.path.parent, start))):
-        raise _refusal(saved, "that started from another layer")
+        has_custom_gate = saved.record.settings["gate"] == "custom"
+        hint = ", or from other weights in its custom gate" if has_custom_gate else ""
+        raise _refusal(saved, f"that started from another layer{hint}")
 
 
 def check_data(saved: Checkpoint, data: DataFingerprint, rank: int) -> None:

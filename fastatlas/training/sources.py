@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastatlas._arrays import as_tensor
+from fastatlas._arrays import as_tensor, is_table
+from fastatlas._precision import autocast_dtype
 from fastatlas.models._collect import Activations
 from fastatlas.models.cache import ActivationCache
-from fastatlas.training import fingerprints
 from fastatlas.training.fingerprints import DataFingerprint
 from fastatlas.training.ranks import Ranks
 from fastatlas.training.shuffling import IndexedShuffler, Serving, Shuffler
@@ -43,9 +43,6 @@ def open_data(
             for batch in stream.batches(0):  # which also finds a bad value before any training
                 if fingerprint is not None:
                     fingerprint.add(batch)
-        may_run_on_gpu = indexed is None and serving.like.device.type != "cpu"
-        if fingerprint is not None and (isinstance(data, Activations | ActivationCache) or may_run_on_gpu):
-            fingerprint.tolerance = fingerprints.MODEL_TOLERANCE
         identity = ranks.rank if indexed is None else indexed.identity()
 
     is_shared = set(ranks.each(identity)) == {identity}
@@ -54,6 +51,24 @@ def open_data(
     if is_shared:
         indexed.share = slice(ranks.rank, None, ranks.size)
     return indexed
+
+
+def may_round_coarsely(data: Data, like: Tensor) -> bool:
+    """Whether `data` may come from a model in 16 bits or on a GPU, which need not repeat its rows.
+
+    `like` is a tensor on the device to train on.
+    """
+    if is_table(data) or isinstance(data, list | tuple):
+        return False
+    if not like.is_cpu:
+        return True
+    if isinstance(data, ActivationCache):
+        return data.dtype.itemsize < 4
+    if isinstance(data, Activations):
+        weights = list(data.model.parameters())
+        is_coarse = any(weight.element_size() < 4 or not weight.is_cpu for weight in weights)
+        return is_coarse or autocast_dtype(like).itemsize < 4
+    return False
 
 
 def _is_on_disk(data: Data) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fastatlas._arrays import as_table, as_tensor, is_table
 from fastatlas._torch import MatmulPrecision
 from fastatlas.models._collect import Activations
+from fastatlas.training.loaders import ReorderedLoader, is_indexed_loader, is_sequential
 
 Data = Tensor | NDArray[Any] | Iterable[Tensor | NDArray[Any]]
 
@@ -61,6 +62,12 @@ class Stream:
                     check_values(batch, range(seen, seen + len(batch)))
                     seen += len(batch)
                     yield batch
+
+    def reordered(self) -> "Stream | None":
+        """The same batches in a random order, if this is a DataLoader that does not shuffle."""
+        if is_indexed_loader(self._items) and is_sequential(self._items):
+            return Stream(ReorderedLoader(self._items), self.dim)
+        return None
 
     def _isolated_items(self, seed: int) -> Iterator[object]:
         """The stream runs with a random state and a grad mode of its own.

@@ -17,6 +17,8 @@ from fastatlas.training.stream import Stream
 
 # If the caller wants no sample, this many rows are still kept, to stand in for a drifting stream's past.
 _ROWS_KEPT_WITHOUT_SAMPLE = 8192
+_PREVIEW_ROWS = 2048
+_PREVIEW_ROWS_PER_BATCH = 32  # fewer would notice a smaller part of the stream, and read more batches
 
 
 class StreamShuffler(Shuffler):
@@ -30,6 +32,7 @@ class StreamShuffler(Shuffler):
     ) -> None:
         super().__init__(serving)
         self.stream = stream
+        self._reordered = stream.reordered()
         self.is_one_shot = stream.is_one_shot
         self.fingerprint = fingerprint
         self.watches_drift = watches_drift
@@ -49,7 +52,7 @@ class StreamShuffler(Shuffler):
         staying = free[:0]
         n_filled = n_windows = self._n_entered = 0
 
-        batches = self._batches(epoch)
+        batches = self._batches(self.stream, epoch)
         for batch in batches:
             if epoch == 0 and self._reservoir is not None:
                 self._reservoir.add(batch)
@@ -86,8 +89,11 @@ class StreamShuffler(Shuffler):
         if self.is_one_shot:
             batches = itertools.chain(self._past(), self._held.blocks(), self._unread)
         else:
-            batches = self._batches(epoch=0)
-        table = _write_to_temporary_file(self._fingerprinted(batches, most_rows), self.like)
+            batches = self._batches(self.stream, epoch=0)
+        table = self._store(batches, most_rows)
+        if len(table) == most_rows and self._reordered is not None:  # only its start had room
+            del table
+            table = self._store(self._batches(self._reordered, epoch=0), most_rows)
         self._buffer = self.like  # frees its memory for the new shuffler's
         self._held = Rows(self.like, self._places())
 
@@ -95,8 +101,11 @@ class StreamShuffler(Shuffler):
         stored.is_one_shot = self.is_one_shot
         return stored
 
-    def _batches(self, epoch: int) -> Iterator[Tensor]:
-        return self.stream.batches(int(self._rng(epoch).integers(2**62)))
+    def _store(self, batches: Iterable[Tensor], most_rows: int | None) -> Tensor:
+        return _write_to_temporary_file(self._fingerprinted(batches, most_rows), self.like)
+
+    def _batches(self, stream: Stream, epoch: int) -> Iterator[Tensor]:
+        return stream.batches(int(self._rng(epoch).integers(2**62)))
 
     def _places(self) -> Tensor:
         return torch.arange(len(self._buffer), device=self._buffer.device)
@@ -107,7 +116,21 @@ class StreamShuffler(Shuffler):
             return False
         if self._watch is None:  # the buffer is full for the first time, in the stream's order
             self._watch = DriftWatch(self._buffer[: self.serving.window_rows], self._rng())
+            # A run with `steps` may never read as far as the drift.
+            if self._reordered is not None and self._watch.reaches_further(self._preview(self._reordered)):
+                return True
         return self._watch.has_drifted(self._buffer, newest)
+
+    def _preview(self, reordered: Stream) -> Tensor:
+        """Some rows [n, D] from all over the stream."""
+        parts, n_rows = [self.like], 0
+        for batch in self._batches(reordered, epoch=0):
+            step = -(-len(batch) // _PREVIEW_ROWS_PER_BATCH)
+            parts.append(batch[::step].to(self.like, copy=True))
+            n_rows += len(parts[-1])
+            if n_rows >= _PREVIEW_ROWS:
+                break
+        return torch.cat(parts)
 
     def _past(self) -> Iterator[Tensor]:
         """As many rows as have left the buffer for good.

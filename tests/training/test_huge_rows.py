@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastatlas import AtlasAutoencoder, train
-from fastatlas.layer.huge_rows import find_extent
+from fastatlas.layer.huge_rows import find_ball
 from tests.training.helpers import DIM, circle
 
 X, HELD_OUT = circle(4000), circle(500, seed=1)
@@ -81,15 +81,45 @@ def test_initialize_sets_the_frame_by_the_ordinary_rows(gate):
 def test_no_row_of_two_large_pieces_is_huge(seed, dim, share, gap):
     rows = torch.randn(400, dim, generator=torch.Generator().manual_seed(seed))
     rows[: int(400 * share)] += gap
-    assert not find_extent(rows).is_huge(rows).any()
+    assert not find_ball(rows).is_huge(rows).any()
 
 
 def test_no_row_is_huge_beside_one_that_is_repeated():
     rows = torch.cat([torch.zeros(950, DIM), X[:50]])
-    assert not find_extent(rows).is_huge(rows).any()
+    assert not find_ball(rows).is_huge(rows).any()
 
 
 def test_a_small_cluster_that_the_first_buffer_lacks_gets_a_chart():
     far = 0.1 * circle(8, seed=3) + 60
     layer, _ = trained(torch.cat([X, X, far]), buffer_rows=1024)
     assert error(layer, 0.1 * HELD_OUT + 60) < 0.05
+
+
+def far_shape(kind, n_rows, seed):
+    ring = circle(n_rows, seed) - 3
+    if kind == "line":
+        lengths = 8 + 30 * torch.rand(n_rows, 1, generator=torch.Generator().manual_seed(seed))
+        return 3 + lengths * torch.eye(DIM)[2] + 0.02 * ring
+    return 3 + 10 * ring if kind == "ring around" else 60 + 5 * ring
+
+
+@pytest.mark.parametrize("kind", ["line", "ring around", "ring beside"])
+def test_a_wide_far_shape_is_fitted_and_spoils_no_log(kind):
+    layer, log = trained(torch.cat([X, far_shape(kind, 200, seed=3)]))
+    held_out = far_shape(kind, 300, seed=4)
+    assert error(layer, held_out) < 0.02 * held_out.var(0).sum() and error(layer, HELD_OUT) < 0.003
+    assert (log["b0"], log["b1"], log["huge_rows"]) == (1, 1, 200)
+
+
+def test_a_rare_wide_cluster_gets_a_chart():
+    layer = AtlasAutoencoder(DIM, 24, 1)
+    layer.initialize(torch.cat([circle(12_000), far_shape("ring beside", 12, seed=3)]))
+    assert error(layer, far_shape("ring beside", 300, seed=4)) < 5**2
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_noise_that_fills_a_small_space_is_no_shape(dim):
+    noise = 400 * torch.rand(300, dim, generator=torch.Generator().manual_seed(0)) - 200
+    layer = AtlasAutoencoder(dim, 24, 1)
+    layer.initialize(torch.cat([X[:, :dim], noise]))
+    assert layer.gate.centres.norm(dim=1).max() < 1.5

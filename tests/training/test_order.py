@@ -84,3 +84,15 @@ def test_a_run_that_starts_over_resumes_from_any_step(tmp_path):
     for _ in range(2):
         result = quick(layer := blank(), iter(batches), **saving)
         assert same(layer, unbroken) and result.history == expected.history
+
+
+@pytest.mark.parametrize(("batch_size", "repeats"), [(7, 1), (500, 1), (500, 8)])
+def test_steps_that_end_within_a_loaders_first_class_fit_every_class(batch_size, repeats):
+    rows = torch.cat([SHUFFLED.repeat(repeats, 1), SHUFFLED.repeat(repeats, 1) + 2])
+    layer, result = trained(DataLoader(rows, batch_size), steps=10)
+    assert result.steps == 10 and error(layer, SHUFFLED) < 0.01 and error(layer, SHUFFLED + 2) < 0.01
+
+
+def test_a_steady_loader_is_never_stored():
+    with file_size_limit(0):
+        assert trained(DataLoader(SHUFFLED, 1500), steps=10)[1].steps == 10

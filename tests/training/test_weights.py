@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from fastatlas import AtlasAutoencoder, atlas_loss
+from fastatlas import AtlasAutoencoder, atlas_loss, cache_activations, collect
 from tests.training.helpers import DIM, Crash, blank, circle, crash_at, quick, same
 
 X = circle(600)
@@ -70,6 +70,73 @@ def test_a_run_is_known_by_every_row(form, tmp_path):
             quick(new(), form(rows), checkpoint_dir=tmp_path)
     rounded_otherwise = X.nextafter(X + 1)
     assert quick(new(), form(rounded_otherwise), checkpoint_dir=tmp_path).resumed_from == steps
+
+
+def test_data_far_from_the_origin_is_told_apart(tmp_path):
+    steps = quick(new(), X + 30_000, checkpoint_dir=tmp_path).steps
+    with pytest.raises(ValueError, match="on other data"):
+        quick(new(), circle(600, seed=1) + 30_000, checkpoint_dir=tmp_path)
+    assert quick(new(), X.double() + 30_000, checkpoint_dir=tmp_path).resumed_from == steps
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_an_unfinished_run_allows_for_a_models_16_bits(is_cached, dtype, tmp_path):
+    def activations(gain):
+        model = torch.nn.Linear(DIM, DIM, bias=False, dtype=dtype)
+        model.weight.data.copy_(gain * torch.eye(DIM))
+        batches = (X - 3).to(dtype).split(200)
+        if is_cached:
+            return cache_activations(model, "", batches, tmp_path / str(gain))
+        return collect(model, "", batches)
+
+    saving = {"checkpoint_dir": tmp_path / "run", "checkpoint_every": 4, "log_every": 5}
+    with pytest.raises(Crash):
+        quick(new(), activations(1), on_log=crash_at(5), **saving)
+    if dtype == torch.float32:
+        with pytest.raises(ValueError, match="on other data"):
+            quick(new(), activations(1.01), **saving)
+    gain = 1 if dtype == torch.float32 else 1.01
+    result = quick(new(), activations(gain), **saving)
+    assert result.resumed_from == 4
+    assert quick(new(), activations(gain), **saving).resumed_from == result.steps
+    with pytest.raises(ValueError, match="on other data"):
+        quick(new(), activations(1.02), **saving)
+
+
+def test_a_custom_gates_weights_are_never_overwritten(tmp_path):
+    def with_gate(gate):
+        return AtlasAutoencoder(DIM, 8, 1, gate=copy.deepcopy(gate))
+
+    first, second = torch.nn.Linear(DIM, 8), torch.nn.Linear(DIM, 8)
+    steps = quick(with_gate(first), X, checkpoint_dir=tmp_path).steps
+    with pytest.raises(ValueError, match="other weights in its custom gate"):
+        quick(layer := with_gate(second), X, checkpoint_dir=tmp_path)
+    assert torch.equal(layer.gate.weight, second.weight)
+    assert quick(with_gate(first), X, checkpoint_dir=tmp_path).resumed_from == steps
+
+
+@pytest.mark.parametrize("in_own_loop", [False, True])
+def test_a_pretrained_chart_for_rare_rows_is_not_revived_away(in_own_loop):
+    rare_row = X[:1] + 3 * torch.eye(DIM)[4]
+    (source := new()).initialize(torch.cat([X, rare_row + 0.01 * X[:100]]))
+    (layer := new()).load_state_dict(source.state_dict())
+    rows = torch.cat([circle(20_000), rare_row])
+    if in_own_loop:
+        layer(rows[:2000])
+        assert layer.revive(X) == 0
+    else:
+        quick(layer, rows, steps=30)
+    assert (layer(rare_row) - rare_row).norm() < 0.3
+
+
+def test_reviving_in_on_log_leaves_the_optimizer_alone():
+    (expected := new()).initialize(X)
+    expected.gate.centres.data[:2] += 10
+    layer, n_moved = copy.deepcopy(expected), []
+    quick(expected, X, revive_every=0)
+    quick(layer, X, revive_every=0, log_every=4, on_log=lambda log: n_moved.append(layer.revive(X[:100] + 3)))
+    assert any(n_moved) and same(layer, expected)
 
 
 @pytest.mark.parametrize(
