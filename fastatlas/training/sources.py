@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastatlas._arrays import as_tensor, is_table
-from fastatlas._precision import autocast_dtype
+from fastatlas._torch import autocast_dtype
 from fastatlas.models._collect import Activations
 from fastatlas.models.cache import ActivationCache
 from fastatlas.training.fingerprints import DataFingerprint
