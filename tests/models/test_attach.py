@@ -114,6 +114,9 @@ def test_it_reaches_a_model_that_is_already_compiled(mode):
         found = compiled(x, attention_mask=PADDING)
         assert tracker is None or tracker.count == PADDING.sum()
         assert_near(found[0], model(x, attention_mask=PADDING)[0])
+    with torch.compiler.set_stance("fail_on_recompile"), attach(model, "inner", layer, mode=mode) as tracker:
+        assert_near(compiled(x, attention_mask=PADDING)[0], found[0])
+        assert tracker is None or tracker.count == PADDING.sum()
     assert torch.equal(compiled(x, attention_mask=PADDING)[0], 2 * x)
 
 
