@@ -4,7 +4,7 @@ from fastatlas.models._attach import attach
 from fastatlas.models._collect import collect
 from fastatlas.models._losses import LossRecord, record_losses
 from fastatlas.models._parity import ParityReport, check_parity
-from fastatlas.models._tokens import after_first_token
+from fastatlas.models.masks.tokens import after_first_token
 
 __all__ = [
     "LossRecord",

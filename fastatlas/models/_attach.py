@@ -13,11 +13,11 @@ from fastatlas import _checks
 from fastatlas._torch import evaluating
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
 from fastatlas.models import _modules
-from fastatlas.models._block import Block
 from fastatlas.models._far_rows import within_reach
 from fastatlas.models._following import Follower, Visit, check_mask
-from fastatlas.models._interception import Method
-from fastatlas.models._rows import MaskFunction
+from fastatlas.models.hooks.block import Block
+from fastatlas.models.hooks.interception import Method
+from fastatlas.models.masks.rows import MaskFunction
 
 Edit = Callable[[Tensor], Tensor]
 

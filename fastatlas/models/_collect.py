@@ -10,8 +10,8 @@ from torch.utils import _pytree as pytree
 from fastatlas._torch import evaluating
 from fastatlas.models import _modules
 from fastatlas.models._following import Follower, Visit, check_mask
-from fastatlas.models._interception import Method
-from fastatlas.models._rows import MaskFunction
+from fastatlas.models.hooks.interception import Method
+from fastatlas.models.masks.rows import MaskFunction
 
 _Taken = TypeVar("_Taken")
 

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastatlas.models._block import Block
-from fastatlas.models._calls import Level, Wanted, enter, level_of, unknown_masks_in
-from fastatlas.models._generation import Generations
-from fastatlas.models._interception import Method, Wrapper
-from fastatlas.models._layouts import Matcher, matcher_of
-from fastatlas.models._rows import Context, MaskFunction, Rows, chosen_rows, find_rows
-from fastatlas.models._tokens import after_first_token
+from fastatlas.models.hooks.block import Block
+from fastatlas.models.hooks.interception import Method, Wrapper
+from fastatlas.models.masks.arguments import Level, level_of, unknown_masks_in
+from fastatlas.models.masks.calls import enter
+from fastatlas.models.masks.generation import Generations
+from fastatlas.models.masks.layouts import Matcher, matcher_of
+from fastatlas.models.masks.rows import Context, MaskFunction, Rows, chosen_rows, find_rows
+from fastatlas.models.masks.tokens import Wanted, after_first_token
 
 _PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 

@@ -15,8 +15,8 @@ from fastatlas._torch import recomputing
 from fastatlas.layer import AtlasAutoencoder, AtlasLoss, atlas_loss
 from fastatlas.models import _modules
 from fastatlas.models._following import Follower, Visit, check_mask
-from fastatlas.models._interception import Method
-from fastatlas.models._rows import MaskFunction
+from fastatlas.models.hooks.interception import Method
+from fastatlas.models.masks.rows import MaskFunction
 
 
 class _Recording(threading.local):

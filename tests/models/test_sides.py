@@ -169,21 +169,28 @@ class Stop(transformers.StoppingCriteria):
         return input_ids.shape[1] > 8 + input_ids[:, 0] % 5
 
 
+def end_in_turn(input_ids, scores):
+    """Each prompt must take token 1 when its time has come, and may not before."""
+    must_end = input_ids.shape[1] > 8 + input_ids[:, :1] % 5
+    return scores.log_softmax(1).masked_fill(must_end != (torch.arange(scores.shape[1]) == 1), -1e4)
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        {"eos_token_id": list(range(1, 12))},
+        {"eos_token_id": 1},
         {"eos_token_id": 49, "stopping_criteria": [Stop()]},
-        {"eos_token_id": list(range(1, 12)), "cache_implementation": "static", "disable_compile": True},
-        {"eos_token_id": list(range(1, 12)), "use_cache": False},
-        {"eos_token_id": list(range(1, 12)), "num_beams": 2, "length_penalty": 0.5},
-        {"eos_token_id": list(range(1, 6)), "num_beams": 2, "early_stopping": True},
+        {"eos_token_id": 1, "cache_implementation": "static", "disable_compile": True},
+        {"eos_token_id": 1, "use_cache": False},
+        {"eos_token_id": 1, "num_beams": 2, "length_penalty": 0.5},
+        {"eos_token_id": 1, "num_beams": 2, "early_stopping": True},
     ],
     ids=["end tokens", "a criterion", "static cache", "no cache", "beams", "beams that stop early"],
 )
 def test_finished_sequences_count_no_further(options):
     def count(ids):
         steps = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 12, "pad_token_id": 0}
+        steps["logits_processor"] = [end_in_turn]
         return counted(gpt2(), "transformer.h.1", lambda model: model.generate(ids, **steps, **options))
 
     alone = [count(ids[None]) for ids in IDS]
@@ -230,6 +237,11 @@ def test_the_users_mask_overrules_an_attention_mask_that_is_true_for_padding():
     found = collect(model, "inner", batches, mask=lambda ids, is_padding: ~is_padding)
     assert torch.equal(*found, model.embed(IDS[PADDING == 1]))
     assert len(*collect(model, "inner", batches, mask=lambda *_: True)) == IDS.numel()
+
+
+def test_a_mask_that_happens_to_pick_only_padding_does_not_overrule_it():
+    found = collect(Layouts(lambda x: x), "inner", [(IDS * PADDING, PADDING)], mask=lambda ids, _: ids == 0)
+    assert len(*found) == 0
 
 
 def test_a_batch_that_comes_as_one_dict():

@@ -15,9 +15,9 @@ from torch.utils import _pytree as pytree
 
 from fastatlas.models._collect import Activations
 from fastatlas.models._following import call_mask
-from fastatlas.models._tokens import after_first_token
 from fastatlas.models.cache.files import ShardFile
 from fastatlas.models.cache.labels import Labelled, run_and_label
+from fastatlas.models.masks.tokens import after_first_token
 
 ELSEWHERE = "Use another folder, or delete this one."
 # How far a row may move, as a share of its length. Less could refuse a cache from another processor or

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fastatlas.models._collect import Activations
 from fastatlas.models._following import Visit
-from fastatlas.models._layouts import FLAT, POOLED, Layout
 from fastatlas.models.cache.files import Shard
+from fastatlas.models.masks.layouts import FLAT, POOLED, Layout
 
 
 class Labelled(NamedTuple):

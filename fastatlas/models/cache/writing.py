@@ -14,13 +14,13 @@ from torch import nn
 from fastatlas import _checks
 from fastatlas._folders import as_path, remove_scratch
 from fastatlas.models._collect import Activations
-from fastatlas.models._rows import MaskFunction
 from fastatlas.models.cache import files
 from fastatlas.models.cache.checking import ELSEWHERE, Digests, check_shards
 from fastatlas.models.cache.files import MANIFEST, Manifest, ShardFile
 from fastatlas.models.cache.labels import Labelled, run_and_label
 from fastatlas.models.cache.pending import Pending
 from fastatlas.models.cache.reading import ActivationCache
+from fastatlas.models.masks.rows import MaskFunction
 
 _LOCK = ".writer.lock"
 

@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastatlas._torch import is_sharded
-from fastatlas.models._block import outside_all_blocks
-from fastatlas.models._calls import ENCODER_OUTPUTS, Call
 from fastatlas.models._modules import split_output
-from fastatlas.models._tokens import CACHE_NAMES
+from fastatlas.models.hooks.block import outside_all_blocks
+from fastatlas.models.masks.arguments import ENCODER_OUTPUTS
+from fastatlas.models.masks.calls import Call
+from fastatlas.models.masks.tokens import CACHE_NAMES
 
 Shape = tuple[int, ...]
 

@@ -25,6 +25,13 @@ class Tokens(NamedTuple):
     doubt: str | None = None  # why the padding is unknown, as a sentence
 
 
+class Wanted(NamedTuple):
+    """What to work out besides the padding."""
+
+    first_tokens: bool = False
+    token_ids: bool = False
+
+
 def after_first_token(
     input_ids: Tensor | None = None,
     attention_mask: object = None,
@@ -55,6 +62,11 @@ def after_first_token(
     if tokens.first is None:
         raise ValueError(f"after_first_token cannot find the first tokens. {tokens.doubt}")
     return ~tokens.first if tokens.real is None else tokens.real & ~tokens.first
+
+
+def is_all_true(flags: Tensor | None) -> bool:
+    """Whether `flags` is known to leave nothing out. This waits for the device, so only doubts ask it."""
+    return flags is None or (not torch.compiler.is_compiling() and bool(flags.all()))
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
@@ -146,7 +158,7 @@ def _n_earlier_tokens(cache: Any) -> int | Tensor | None:
         return 0
     try:
         n_tokens: int | Tensor = cache.get_seq_length()
-    except (AttributeError, ValueError):  # a recurrent model's state has no length
+    except (AttributeError, ValueError):
         return None
     return n_tokens
 
@@ -169,7 +181,9 @@ def with_first_tokens(
     if tokens.real is not None and isinstance(mask, Tensor) and mask.shape[1] > length:
         first = ((mask != 0).cumsum(1) == 1)[:, mask.shape[1] - length :]
     else:
-        first = (real.cumsum(1) == 1) & (n_earlier is not None and n_earlier == 0)
+        # A recurrent model's state has no length. Its steps take one token, and its prompts more.
+        is_prompt = length > 1 and not has_positions if n_earlier is None else n_earlier == 0
+        first = (real.cumsum(1) == 1) & is_prompt
     if tokens.real is not None and isinstance(mask, Tensor) and mask.dtype != torch.bool:
         # Some packing collators number the sequences in the mask: 1, 1, 2, 2, 2, 3.
         numbers = mask[:, mask.shape[1] - length :]

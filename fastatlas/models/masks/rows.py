@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastatlas.models._calls import Call, Wanted, is_all_true
-from fastatlas.models._layouts import FLAT, POOLED, Layout, Matcher, UnknownRows
-from fastatlas.models._tokens import Tokens
-from fastatlas.models._trial import resized_arguments
+from fastatlas.models.masks.calls import Call
+from fastatlas.models.masks.layouts import FLAT, POOLED, Layout, Matcher, UnknownRows
+from fastatlas.models.masks.tokens import Tokens, Wanted, is_all_true
+from fastatlas.models.masks.trial import resized_arguments
 
 MaskFunction = Callable[..., Tensor | bool]
 
@@ -65,8 +65,18 @@ def find_rows(
         chosen = _one_for_each_row(context.chosen, activations)
     if real is None or context.chosen.ndim == 0:
         return rows._replace(counted=chosen)
-    # If the user's mask is the exact opposite of the model's, then the model's is true for padding.
-    return rows._replace(counted=chosen & (real | (chosen != real).all()))
+    return rows._replace(counted=chosen & (real | _marks_the_padding(rows, real, chosen)))
+
+
+def _marks_the_padding(rows: Rows, real: Tensor, chosen: Tensor) -> Tensor | bool:
+    """Whether the model's mask is true for padding, against the convention.
+
+    It then seems to leave the longest sequence empty, and the user's mask is its exact opposite.
+    """
+    if rows.tokens is None or rows.tokens.real is None:
+        return False
+    has_empty_sequence = ~rows.tokens.real.any(-1).all()
+    return has_empty_sequence.to(real.device) & (chosen != real).all()
 
 
 def _flags_tokens(context: Context, tokens: Tokens, layout: Layout) -> bool:
@@ -125,9 +135,8 @@ def _unknown_mask(call: Call, rows_are_tokens: bool) -> str | None:
         is_per_token = mask.shape == call.tokens.shape or mask.shape[::-1] == call.tokens.shape
         # A 2-D mask of another length is not about the tokens, but it may be about another input.
         least_ndim = 3 if rows_are_tokens or not call.other_inputs else 2
-        is_per_sequence = (mask.ndim >= least_ndim or "len" in name) and mask.shape[:1] == call.tokens.shape[
-            :1
-        ]
+        has_batch_axis = mask.shape[:1] == call.tokens.shape[:1]
+        is_per_sequence = has_batch_axis and (mask.ndim >= least_ndim or "len" in name)
         # A mask that is the same everywhere marks nothing. A causal one is the same for each sequence.
         if is_per_token and not is_all_true(mask == mask.flatten()[:1]):
             return name

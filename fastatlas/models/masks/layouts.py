@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from fastatlas.models._calls import Call
-from fastatlas.models._tokens import Tokens
-from fastatlas.models._trial import Shape, can_run_trial, trial_shapes
+from fastatlas.models.masks.calls import Call
+from fastatlas.models.masks.tokens import Tokens
+from fastatlas.models.masks.trial import Shape, can_run_trial, trial_shapes
 
 # Those of transformers' models in which some modules take [L, B, D].
 _LENGTH_FIRST_MODELS = ("fsmt", "led", "longformer", "xlnet")

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from fastatlas.models._interception import Wrapper
+from fastatlas.models.hooks.interception import Wrapper
 
 _AUTOGRAD: Any = torch._C._autograd
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastatlas.models._interception import Method, Wrapper
+from fastatlas.models.hooks.interception import Method, Wrapper
 
 
 @dataclasses.dataclass

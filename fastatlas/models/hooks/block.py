@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastatlas.models._interception import Method, Wrapper, intercepted
-from fastatlas.models._recomputation import enclosing_checkpoints, wrap_recomputation
-from fastatlas.models._shared import SharedContext
-from fastatlas.models._threads import hand_over
+from fastatlas.models.hooks.interception import Method, Wrapper, intercepted
+from fastatlas.models.hooks.recomputation import enclosing_checkpoints, wrap_recomputation
+from fastatlas.models.hooks.shared import SharedContext
+from fastatlas.models.hooks.threads import hand_over
 
 _OPEN_BLOCKS: list["Block"] = []
 _ORDER = itertools.count()
