@@ -6,6 +6,7 @@ they wrap. So every module on the way down is intercepted.
 
 import functools
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -124,7 +125,7 @@ class Follower:
             context = self._begin(level, is_root, generates, args, kwargs)
         else:
             call = enter(level, outer.call, args, kwargs, self._wanted)
-            context = outer._replace(call=call, missing=None if level.takes_padding_mask else outer.missing)
+            context = replace(outer, call=call, missing=None if level.takes_padding_mask else outer.missing)
         local.context = context
         try:
             if matcher is None:
@@ -146,19 +147,20 @@ class Follower:
             choose = functools.partial(_choose, self._function, level, is_root)
             context = Context(call, choose(args, kwargs), choose)
         if generation is not None and generates:
-            return context._replace(unfinished=generation.unfinished, has_stepped=generation.has_stepped)
+            return replace(context, unfinished=generation.unfinished, has_stepped=generation.has_stepped)
         if is_root or level.takes_padding_mask or not self._model_takes_masks:
             return context
         if generation is not None and call.inputs is not None and call.inputs.is_floating_point():
             # Before its first step, `generate` encodes the images or the sounds.
             unknown_masks = call.unknown_masks + unknown_masks_in(generation.arguments, level)
-            return context._replace(call=call._replace(unknown_masks=unknown_masks))
+            return replace(context, call=replace(call, unknown_masks=unknown_masks))
         # Images have no padding of tokens, and plain rows [N, D] have no sequences to pad.
         if "pixel_values" in level.parameters or len(call.tokens.shape) == 1:
             return context
-        return context._replace(
+        return replace(
+            context,
             missing=f"A {type(level.module).__name__} was called from outside its model, without the model's "
-            "masks. Call the whole model, or give this module as the model."
+            "masks. Call the whole model, or give this module as the model.",
         )
 
 

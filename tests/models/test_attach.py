@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastatlas import AtlasAutoencoder, attach
+from fastatlas import AtlasAutoencoder, after_first_token, attach
 from tests.layer.helpers import CHARTS, DIM, assert_near, formula, gradients, make, overlap_of, routing, rows
 from tests.models.helpers import IDS, PADDING, Wrapping, containers, even_ids, gpt2, hidden, hook_count
 
@@ -210,3 +210,19 @@ def test_data_parallels_replicas_use_their_own_weights_and_masks(mode):
     plain = 2 * x * torch.arange(1, 4)[:, None, None]
     assert_near(found, plain if tracker else layer(plain, PADDING))
     assert tracker is None or tracker.count == PADDING.sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", [None, after_first_token])
+def test_a_compiled_model_with_a_graph_break_on_the_way(mask):
+    class Breaking(Wrapping):
+        def forward(self, inputs_embeds, attention_mask=None):
+            torch._dynamo.graph_break()
+            return self.inner(inputs_embeds, attention_mask)
+
+    torch.compiler.reset()
+    model, layer, x = Breaking(), make(), rows(3, 7)
+    model.inner = Breaking()
+    model.inner.inner = Wrapping()
+    with attach(model, "inner.inner.inner", layer, mode="replace", mask=mask):
+        assert_near(torch.compile(model, backend="eager")(x, PADDING), model(x, PADDING))

@@ -33,7 +33,8 @@ def run_and_label(activations: Activations, batch: Any) -> Labelled:
 
 
 def _label(activations: Tensor, visit: Visit) -> Labelled:
-    counted, tokens, layout = visit.rows(activations)
+    found = visit.rows(activations)
+    counted, tokens, layout = found.counted, found.tokens, found.layout
     shape = activations.shape[:-1]
     ids = None
     if tokens is not None and layout != POOLED:

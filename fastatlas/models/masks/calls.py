@@ -13,7 +13,8 @@ For example, on the way to a block of T5's decoder:
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -35,7 +36,8 @@ from fastatlas.models.masks.inheritance import continued, ids_in_either_order, u
 from fastatlas.models.masks.tokens import Tokens, Wanted, read_tokens, with_label_padding
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True)
+class Call:
     """The innermost call that was given tokens."""
 
     outer: "Call | None"  # the call around it that was given tokens
@@ -85,7 +87,7 @@ def enter(
         is_decoder = encoder_output is not None and outer.decoder_tokens is not None
         earlier = outer.decoder_tokens if is_decoder and outer.decoder_tokens is not None else outer.tokens
         if level.length_first and not outer.length_first and earlier.ids is not None:
-            earlier = earlier._replace(ids=ids_in_either_order(earlier.ids, tokens.shape))
+            earlier = replace(earlier, ids=ids_in_either_order(earlier.ids, tokens.shape))
         tokens = continued(tokens, earlier, level, inputs, arguments, wanted)
     return Call(
         outer=outer,
@@ -108,15 +110,16 @@ def _on_callers_tokens(outer: Call, level: Level, arguments: Mapping[str, Any]) 
     encoder_output = first_tensor(arguments, ENCODER_OUTPUTS)
     is_new = encoder_output is not None and not same_memory(encoder_output, outer.encoder_output)
     if is_new and outer.encoder_tokens is not None:
-        outer = outer._replace(encoder_output=encoder_output)
+        outer = replace(outer, encoder_output=encoder_output)
     padding = {name: value for name, value in arguments.items() if "pad" in name}
-    return outer._replace(unknown_masks=_unknown_masks(outer, level, padding)) if padding else outer
+    return replace(outer, unknown_masks=_unknown_masks(outer, level, padding)) if padding else outer
 
 
 def _on_encoder_output(outer: Call, tokens: Tokens, inputs: Tensor | None) -> Call:
     """The call that makes cross-attention's keys or values, which are the encoder's tokens."""
     is_as_given = inputs is outer.encoder_output and outer.length_first is None
-    return outer._replace(
+    return replace(
+        outer,
         tokens=tokens,
         decoder_tokens=None,
         encoder_tokens=None,
@@ -157,7 +160,7 @@ def _decoder_tokens(
     tokens = read_tokens(inputs, "decoder_attention_mask", arguments, wanted.first_tokens)
     labels = arguments.get("labels")
     if inputs is labels:
-        tokens = tokens._replace(ids=None)  # the model will shift them
+        tokens = replace(tokens, ids=None)  # the model will shift them
     has_target_ids = (
         isinstance(labels, Tensor) and labels.shape == tokens.shape and not labels.is_floating_point()
     )

@@ -1,6 +1,7 @@
 """What an inner call's tokens take over from its caller's: their ids, and their padding if it has no mask."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ def continued(
 ) -> Tokens:
     """`tokens`, completed from `earlier`, the caller's description of what may be the same tokens."""
     if tokens.ids is None and wanted.token_ids and earlier.ids is not None:
-        tokens = tokens._replace(ids=_ids_behind(tokens, earlier.ids, level, inputs))
+        tokens = replace(tokens, ids=_ids_behind(tokens, earlier.ids, level, inputs))
     if tokens.real is not None:
         return tokens
     # A second tower, say, that could have been given the mask and was not.
@@ -35,7 +36,7 @@ def continued(
         return tokens if tokens.doubt else unless_padded(tokens, earlier)
 
     # The call has no mask, or one that the outer model has turned into a form of its own.
-    tokens = earlier._replace(ids=earlier.ids if tokens.ids is None else tokens.ids)
+    tokens = replace(earlier, ids=earlier.ids if tokens.ids is None else tokens.ids)
     has_own_cache = earlier.real is None and cache_in(arguments) is not None
     if wanted.first_tokens and has_own_cache and inputs is not None and len(tokens.shape) == 2:
         tokens = with_first_tokens(tokens, None, arguments, inputs.device)
@@ -47,7 +48,7 @@ def unless_padded(tokens: Tokens, earlier: Tokens) -> Tokens:
     if earlier.doubt is None and is_all_true(earlier.real):
         return tokens
     doubt = f"{earlier.mask_name} marks padding, but an inner model was given other tokens and no mask."
-    return tokens._replace(doubt=doubt, first=None)
+    return replace(tokens, doubt=doubt, first=None)
 
 
 def ids_in_either_order(ids: Tensor, shape: tuple[int, ...]) -> Tensor | None:

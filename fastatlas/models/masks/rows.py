@@ -1,7 +1,8 @@
 """Which of a module's rows count. Either we know, or we refuse and say what to pass."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,8 @@ _ADVICE = (
 )
 
 
-class Context(NamedTuple):
+@dataclass(frozen=True)
+class Context:
     """All that is known inside one call of the model."""
 
     call: Call
@@ -30,7 +32,8 @@ class Context(NamedTuple):
     missing: str | None = None  # why the model's masks are out of sight, as a sentence
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """What a module's rows [..., D] are."""
 
     counted: Tensor | None  # [...]; None if all count
@@ -54,7 +57,7 @@ def find_rows(
 
     real = None if rows.counted is None else rows.counted.to(activations.device)
     if context.chosen is None:
-        return rows._replace(counted=real)
+        return replace(rows, counted=real)
     if (
         rows.tokens is not None
         and rows.layout is not None
@@ -64,8 +67,8 @@ def find_rows(
     else:
         chosen = _one_for_each_row(context.chosen, activations)
     if real is None or context.chosen.ndim == 0:
-        return rows._replace(counted=chosen)
-    return rows._replace(counted=chosen & (real | _marks_the_padding(rows, real, chosen)))
+        return replace(rows, counted=chosen)
+    return replace(rows, counted=chosen & (real | _marks_the_padding(rows, real, chosen)))
 
 
 def _marks_the_padding(rows: Rows, real: Tensor, chosen: Tensor) -> Tensor | bool:

@@ -4,6 +4,7 @@ B is the number of sequences, and L their length in this call.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,9 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "past_bucket
 _IGNORED_LABEL = -100
 
 
-class Tokens(NamedTuple):
+# Not a NamedTuple, whose `_replace` breaks torch 2.11's compiler at a graph break. Nor are the other records.
+@dataclass(frozen=True)
+class Tokens:
     """The tokens that a model call was given. Each tensor has `shape`."""
 
     shape: tuple[int, ...]  # (B, L); a mask of another rank gives its own shape
@@ -85,17 +88,17 @@ def read_tokens(
     ends = arguments.get("cu_seq_lens_q")
     if not _is_per_token(mask, inputs) and isinstance(ends, Tensor) and len(shape) == 2 and shape[0] == 1:
         # The sequences are packed into one, and whatever follows the last of them is padding.
-        tokens = tokens._replace(real=torch.arange(shape[1], device=ends.device)[None] < ends.max())
+        tokens = replace(tokens, real=torch.arange(shape[1], device=ends.device)[None] < ends.max())
         mask = None
     elif _is_per_token(mask, inputs):
         mask = _without_free_slots(mask, shape, cache_in(arguments))
         tokens = _with_padding(tokens, mask, has_cache=cache_in(arguments) is not None)
     elif mask is not None:
         came = f"shape {list(mask.shape)}" if isinstance(mask, Tensor) else f"a {type(mask).__name__}"
-        tokens = tokens._replace(doubt=f"{mask_name} must have one flag for each token, got {came}.")
+        tokens = replace(tokens, doubt=f"{mask_name} must have one flag for each token, got {came}.")
 
     if inputs is not None and inputs.dtype in (torch.int64, torch.int32) and inputs.shape == tokens.shape:
-        tokens = tokens._replace(ids=inputs)
+        tokens = replace(tokens, ids=inputs)
     if find_first and inputs is not None and len(tokens.shape) == 2:
         tokens = with_first_tokens(tokens, mask, arguments, inputs.device)
     return tokens
@@ -107,7 +110,7 @@ def with_label_padding(tokens: Tokens, labels: Tensor) -> Tokens:
     An ignored label that comes earlier belongs to a real token, which is only left out of the loss.
     """
     real = (labels != _IGNORED_LABEL).flip(1).cumsum(1).flip(1) > 0
-    return tokens._replace(real=real, mask_name="labels")
+    return replace(tokens, real=real, mask_name="labels")
 
 
 def _is_per_token(mask: Any, inputs: Tensor | None) -> bool:
@@ -127,12 +130,12 @@ def _without_free_slots(mask: Any, shape: tuple[int, ...], cache: Any) -> Any:
 
 def _with_padding(tokens: Tokens, mask: Any, has_cache: bool) -> Tokens:
     if tokens.mask_name.endswith("key_padding_mask"):  # torch's own masks mark the padding
-        return tokens._replace(shape=tuple(mask.shape), real=mask == 0)
+        return replace(tokens, shape=tuple(mask.shape), real=mask == 0)
     if not _is_plain(mask, tokens.mask_name):
-        return tokens._replace(doubt=_not_plain(tokens.mask_name))
+        return replace(tokens, doubt=_not_plain(tokens.mask_name))
     if has_cache and mask.ndim == len(tokens.shape) == 2 and mask.shape[1] > tokens.shape[1]:
         mask = mask[:, mask.shape[1] - tokens.shape[1] :]  # the other columns are the cached tokens'
-    return tokens._replace(shape=tuple(mask.shape), real=mask.bool())
+    return replace(tokens, shape=tuple(mask.shape), real=mask.bool())
 
 
 def _not_plain(name: str) -> str:
@@ -194,7 +197,7 @@ def with_first_tokens(
         first = first | (positions == 0).all(0)
         if n_earlier is not None:  # otherwise these are pieces of requests that are under way
             first = first | _after_previous((positions[..., 1:] <= positions[..., :-1]).all(0), real)
-    return tokens._replace(first=(first & real).expand(n_sequences, length))
+    return replace(tokens, first=(first & real).expand(n_sequences, length))
 
 
 def _after_previous(differs: Tensor, real: Tensor) -> Tensor:
