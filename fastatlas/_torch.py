@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype}
@@ -17,6 +18,8 @@ _CPU_MATMUL: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
 any_requires_grad = torch._C._any_requires_grad  # takes any arguments, and looks at the tensors among them
 below_autograd = torch._C._AutoDispatchBelowAutograd  # a context in which operators skip their derivative
+assert_async = torch._assert_async  # checks a tensor's value without waiting for its device
+register_namedtuple = _pytree._register_namedtuple
 
 
 # Modes

@@ -1,32 +1,24 @@
-"""The atlas autoencoder."""
+"""The atlas autoencoder: building it, calling it, and placing it on data. `__init__.py` maps its parts."""
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._torch import autocast_dtype, exporting, transforming
+from fastatlas._torch import exporting, transforming
 from fastatlas.geometry import Cover
-from fastatlas.layer import checkpoint, formats, gates, hub, initialization, rendezvous, revival
+from fastatlas.layer import formats, initialization, rendezvous, revival
 from fastatlas.layer.dictionary import Dictionary, check_sizes
-from fastatlas.layer.gates import BUILT_IN, Route
+from fastatlas.layer.gates import BUILT_IN
 from fastatlas.layer.loss import AtlasOutput, NonNegativeOutput
-from fastatlas.layer.statistics import ChartsWithStatistics
+from fastatlas.layer.mixing import GatedCharts
+from fastatlas.layer.pretrained import PretrainedMixin
 from fastatlas.layer.tracker import OverlapTracker, check_momentum
-from fastatlas.layer.usage import Usage
-from fastatlas.ops import _frame
-from fastatlas.ops._gate import GateResult, from_logits, run_gate
-from fastatlas.ops._inference import try_in_one_call
-from fastatlas.ops._mix import mix
 from fastatlas.ops.backends import BACKENDS
-from fastatlas_kernels.interface import Frame, LayerCall, Weights
 
 
-class AtlasAutoencoder(ChartsWithStatistics):
+class AtlasAutoencoder(GatedCharts, PretrainedMixin):
     """m small autoencoders (charts), mixed by a softmax gate. Maps [..., dim] to [..., dim].
 
     Args:
@@ -42,6 +34,7 @@ class AtlasAutoencoder(ChartsWithStatistics):
         overlap_momentum: the share of that tracker's W that is replaced by every 256 rows, or every 4 * m
             rows if that is more. None forgets nothing.
         backend: "auto", "triton", "cpu" or "reference".
+        device, dtype: as for `nn.Linear`.
 
     Example:
         >>> x = torch.randn(1000, 48)
@@ -92,10 +85,12 @@ class AtlasAutoencoder(ChartsWithStatistics):
 
     @property
     def n_features(self) -> int | None:
+        """F, the number of features. None if the layer has none."""
         return None if self.dictionary is None else len(self.dictionary.enc_bias)
 
     @property
     def feature_k(self) -> int | None:
+        """How many features a row uses. None if the layer has none."""
         return None if self.dictionary is None else self.dictionary.top_k
 
     def reset_parameters(self) -> None:
@@ -120,107 +115,10 @@ class AtlasAutoencoder(ChartsWithStatistics):
         state.pop("_recording", None)  # which releases before 0.2.0 had
         super().__setstate__(state)
 
-    def _arguments(self) -> dict[str, Any]:
-        """What would build this layer again, with "custom" for a gate that is the caller's own."""
-        derived = {
-            "gate": next((name for name, kind in BUILT_IN.items() if isinstance(self.gate, kind)), "custom"),
-            "track_overlap": self.overlap is not None,
-            "overlap_momentum": None if self.overlap is None else self.overlap.momentum,
-        }
-        names = formats.FIELDS[formats.LATEST]
-        return {name: derived[name] if name in derived else getattr(self, name) for name in names}
-
     def extra_repr(self) -> str:
         # The gate, the dictionary and the tracker show themselves.
         shown = [name for name in (*formats.FIELDS[formats.LATEST], "backend") if name in vars(self)]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
-
-    def _run_gate(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        top_k: int | None,
-        *,
-        with_entropy: bool = False,
-        tracked: bool = False,
-    ) -> GateResult:
-        """The charts' weights for each row. With `tracked`, also the weights to feed a tracker."""
-        n_tracked = gates.n_tracked_charts(self.n_charts, top_k) if tracked else top_k
-        if n_tracked == top_k:
-            n_tracked = None
-        gate, centre, scale = self.gate, self.centre, self.scale
-        terms = gates.fused_terms(gate, mask, centre, scale)
-        if terms is not None:
-            return run_gate(x, terms, top_k, self.backend, with_entropy=with_entropy, n_tracked=n_tracked)
-        rows = _frame.enter(x, centre, scale, mask).to(centre.dtype)
-        logits = gates.module_logits(gate, rows, self.n_charts)
-        return from_logits(logits, mask, top_k, with_entropy=with_entropy, n_tracked=n_tracked)
-
-    def _mix(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        in_detail: bool = False,
-        tracker: OverlapTracker | None = None,
-        usage: Usage | None = None,
-    ) -> tuple[Tensor, AtlasOutput | None]:
-        """The charts' mix, and its details if they are asked for. `tracker` and `usage` count the rows."""
-        weights = Weights(self.enc_weight, self.enc_bias, self.dec_weight, self.dec_bias)
-        dtype = result_dtype = autocast_dtype(x)
-        # If autocast's dtype is too coarse for these charts, only the result is rounded to it.
-        too_coarse = dtype in self._blurring_dtypes
-        if too_coarse:
-            dtype = weights.enc_weight.dtype
-            x = x.to(dtype)
-        frame = Frame(mask, self.shift, self.scale, self.row_origin, self.code_origin, dtype)
-
-        if not in_detail and tracker is None and usage is None:
-            mixed = self._try_in_one_call(x, weights, frame)
-            if mixed is not None:
-                return mixed.to(result_dtype) if too_coarse else mixed, None
-
-        routing = self._run_gate(x, mask, self.top_k, with_entropy=in_detail, tracked=tracker is not None)
-        alpha, charts = routing.alpha, routing.charts
-        if tracker is not None:
-            tracker.update(routing.tracked_alpha, mask, charts=routing.tracked_charts)
-        activation, backend = self.decoder_activation, self.backend
-        with self._without_blurring(x):
-            mixed, error = mix(
-                x, alpha, charts, weights, activation, backend, with_error=in_detail, frame=frame
-            )
-        if too_coarse:
-            mixed = mixed.to(result_dtype)
-        if usage is not None:
-            usage.add(alpha, charts, mask)
-        if error is None or routing.entropy is None:
-            return mixed, None
-        return mixed, AtlasOutput(mixed, alpha, error, routing.entropy, mask, charts)
-
-    def _try_in_one_call(self, x: Tensor, weights: Weights, frame: Frame) -> Tensor | None:
-        """The charts' mix from a single C++ call, or None where that does not apply."""
-        terms = gates.fused_terms(self.gate, frame.mask, self.centre, frame.scale)
-        if terms is None or self.decoder_activation not in _checks.ACTIVATIONS:
-            return None
-        relu = self.decoder_activation == "relu"
-        return try_in_one_call(LayerCall(x, terms, self.top_k, weights, relu, frame), self.backend)
-
-    @torch.no_grad()
-    def _overlap_weights(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """The `alpha` and `charts` to feed a tracker. They are `route`'s, but a small `top_k` is raised."""
-        top_k = gates.n_tracked_charts(self.n_charts, self.top_k)
-        alpha, charts, _ = self._route(x, mask, top_k)
-        return alpha, charts
-
-    def route(self, x: Tensor, mask: Tensor | None = None) -> Route:
-        """The gate alone, on x [..., D] of any float dtype. It feeds no tracker."""
-        return self._route(x, mask, self.top_k)
-
-    def _route(self, x: Tensor, mask: Tensor | None, top_k: int | None) -> Route:
-        self._check_input("x", x, self.dim, any_dtype=True)
-        _checks.row_mask(mask, "x", x)
-        x = x.to(self.centre.dtype) if x.dtype == torch.float64 else x
-        alpha, charts = self._run_gate(x, None if mask is None else mask.bool(), top_k)[:2]
-        return Route(alpha, charts, alpha.argmax(-1) if charts is None else charts[..., 0])
 
     @overload
     def forward(
@@ -248,15 +146,23 @@ class AtlasAutoencoder(ChartsWithStatistics):
 
         Returns:
             x_hat [..., D], or the `AtlasOutput`.
+
+        Example:
+            >>> layer, x = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1), torch.randn(100, 3)
+            >>> layer.initialize(x)
+            >>> layer(x, return_details=True).alpha.shape
+            torch.Size([100, 8])
         """
         self._check_input("x", x, self.dim)
         _checks.row_mask(mask, "x", x)
         mask = None if mask is None else mask.bool()
+
         # Neither a transformed function nor an exported program can change the layer's state.
         tracking = self.training and not (transforming() or exporting())
         learning = tracking and torch.is_grad_enabled()
         tracker = self.overlap if tracking else None
         usage = self._chart_usage if learning else None
+
         x_hat, details = self._mix(x, mask, return_details, tracker, usage)
         if features and self.dictionary is not None:
             x_hat, values, indices = self.dictionary(x, x_hat, mask, self.scale, self.backend)
@@ -264,6 +170,8 @@ class AtlasAutoencoder(ChartsWithStatistics):
                 self._feature_usage.add(values, indices, mask)
         if details is None:
             return x_hat
+
+        # The result's type tells `atlas_loss` whether it must refuse to train on negative values.
         kind = NonNegativeOutput if self._may_be_identity and self._cannot_learn_negatives() else AtlasOutput
         return kind(x_hat, details.alpha, details.chart_error, details.entropy, details.mask, details.charts)
 
@@ -275,9 +183,21 @@ class AtlasAutoencoder(ChartsWithStatistics):
         return (self.training or not torch.compiler.is_compiling()) and self._trains_in_identity_frame()
 
     def features(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The values and the indices of the features in x [..., D], both [..., feature_k], largest first.
+        """Find the features that each row uses. This feeds no tracker.
 
-        A value of 0 marks a place that the row leaves unused. This feeds no tracker.
+        Args:
+            x: [..., D].
+            mask: [...], true for the rows that count.
+
+        Returns:
+            The features' values and their int64 indices, both [..., feature_k], with the largest value first.
+            A row that uses fewer features has values of 0 in the remaining places. A masked row uses none.
+
+        Example:
+            >>> layer = AtlasAutoencoder(dim=16, n_charts=4, chart_dim=2, n_features=64, feature_k=3)
+            >>> values, indices = layer.features(torch.rand(100, 16))
+            >>> indices.shape
+            torch.Size([100, 3])
         """
         if self.dictionary is None:
             raise ValueError("features(x) needs a layer with n_features and feature_k, got one without")
@@ -294,6 +214,7 @@ class AtlasAutoencoder(ChartsWithStatistics):
             self.dictionary.normalize()
 
     def _as_sample(self, sample: Tensor) -> Tensor:
+        """Check a sample for `initialize` or `revive`. Returns its rows [N, D], in the frame's dtype."""
         self._check_unsharded("the layer's weight", self.enc_weight)
         if "_sharded" in vars(self):
             raise TypeError(
@@ -352,8 +273,11 @@ class AtlasAutoencoder(ChartsWithStatistics):
             How many charts and features moved.
 
         Example:
-            >>> if step % 100 == 0:
-            ...     layer.revive(recent_inputs, optimizer=optimizer)
+            >>> layer, x = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1), torch.randn(500, 3)
+            >>> layer.initialize(x)
+            >>> optimizer = torch.optim.Adam(layer.parameters())
+            >>> layer.revive(x, optimizer=optimizer)  # in a training loop, call it every 100 steps or so
+            0
         """
         if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(
@@ -366,33 +290,3 @@ class AtlasAutoencoder(ChartsWithStatistics):
         count = revival.revive_on_sample(self, sample, optimizer, seed, group)
         rendezvous.follow_first_rank(self, group)
         return count
-
-    def save_pretrained(
-        self, folder: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None
-    ) -> None:
-        """Write `config.json` and `model.safetensors`, with the frame, the gate and the tracked W.
-
-        A save that fails leaves the folder as it was. A sharded layer needs its gathered `state_dict`.
-        """
-        state = self.state_dict() if state_dict is None else state_dict
-        checkpoint.save(type(self), self._arguments(), self.gate, Path(os.path.expanduser(folder)), state)
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        folder_or_hub_id: str | os.PathLike[str],
-        *,
-        gate: nn.Module | None = None,
-        backend: str = "auto",
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-        **hub_options: Any,
-    ) -> Self:
-        """Load a saved layer in eval mode: on the CPU and in its saved dtype, unless told otherwise.
-
-        A checkpoint holds no code, so one with a custom gate needs `gate`, a module of the same build that
-        receives the saved values. `hub_options`, such as `revision`, go to `huggingface_hub`.
-        """
-        _checks.one_of("backend", backend, BACKENDS)
-        layer = checkpoint.load(cls, hub.locate(folder_or_hub_id, hub_options), gate, backend)
-        return layer.to(device=device, dtype=dtype).eval()

@@ -17,8 +17,8 @@ from fastatlas._torch import (
     without_autocast,
 )
 from fastatlas.layer import rounding
+from fastatlas.layer.full_precision import FullPrecisionBuffers, refuse_rounded
 from fastatlas.layer.gates import reset_affine
-from fastatlas.layer.state import FullPrecisionBuffers, refuse_rounded
 from fastatlas.layer.untouched import RandomlyInitialized, has_values
 from fastatlas.ops import _frame
 
@@ -76,7 +76,7 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
             "code_origin": (self.n_charts, self.chart_dim),
         }
         for name, shape in frame_shapes.items():
-            self.register_full_precision(name, shape, self.enc_weight)
+            self._register_full_precision(name, shape, self.enc_weight)
 
     def _reset_charts(self) -> None:
         reset_affine(self.enc_weight, self.enc_bias)
@@ -191,9 +191,19 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
             raise TypeError(f"{name} must have the layer's dtype, {weight.dtype}, got {tensor.dtype}")
 
     def encode(self, x: Tensor, chart: int | Tensor | None = None) -> Tensor:
-        """The coordinates of x [..., D], in units of the frame's scale.
+        """Give rows their coordinates in the charts.
 
-        They are [..., m, d] for every chart, or [..., d] in `chart`: an int, or indices that broadcast.
+        Args:
+            x: [..., D].
+            chart: an int, or indices that broadcast with x's leading dimensions. None means every chart.
+
+        Returns:
+            The coordinates [..., d], or [..., m, d] for every chart. They are in units of the frame's scale.
+
+        Example:
+            >>> layer, x = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=2), torch.randn(100, 3)
+            >>> layer.encode(x).shape, layer.encode(x, layer.route(x).main).shape
+            (torch.Size([100, 8, 2]), torch.Size([100, 2]))
         """
         self._check_input("x", x, self.dim)
         rows = _frame.enter(x, self.shift, self.scale)
@@ -206,7 +216,20 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
         return torch.unflatten(codes.relu(), -1, (self.n_charts, self.chart_dim))
 
     def decode(self, coordinates: Tensor, chart: int | Tensor) -> Tensor:
-        """The rows [..., D] at `coordinates` [..., d] of `chart`: an int, or indices that broadcast."""
+        """Turn coordinates in a chart back into rows.
+
+        Args:
+            coordinates: [..., d], as `encode` gives them.
+            chart: an int, or indices that broadcast with the coordinates' leading dimensions.
+
+        Returns:
+            The rows [..., D], in the data's units.
+
+        Example:
+            >>> layer, x = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=2), torch.randn(100, 3)
+            >>> layer.decode(layer.encode(x, chart=5), chart=5).shape
+            torch.Size([100, 3])
+        """
         self._check_input("coordinates", coordinates, self.chart_dim)
         charts = _chart_indices(chart, "coordinates", coordinates, self.n_charts)
         return _frame.in_data_units(self._decoded(coordinates, charts), self.shift, self.scale)
@@ -217,10 +240,21 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
         return rows.relu() if self.decoder_activation == "relu" else rows
 
     def steer(self, x: Tensor, chart: int | Tensor, coordinates: Tensor) -> Tensor:
-        """Move x [..., D] to `coordinates` [..., d] of `chart`, keeping what that chart doesn't explain.
+        """Move rows within a chart, keeping the part of them that the chart doesn't explain.
 
-        This is x + decode(coordinates, chart) - decode(encode(x, chart), chart), in x's dtype. All three
-        arguments broadcast. At x's own coordinates it returns x exactly.
+        Args:
+            x: [..., D].
+            chart: an int, or indices [...].
+            coordinates: [..., d], where to move to. The leading dimensions of all three arguments broadcast.
+
+        Returns:
+            x + decode(coordinates, chart) - decode(encode(x, chart), chart), in x's dtype. At x's own
+            coordinates that is exactly x.
+
+        Example:
+            >>> layer, x = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=2), torch.randn(100, 3)
+            >>> layer.steer(x, 5, layer.encode(x, 5) + 0.1).shape
+            torch.Size([100, 3])
         """
         self._check_input("coordinates", coordinates, self.chart_dim, any_dtype=True)
         own = self.encode(x, _chart_indices(chart, "coordinates", coordinates, self.n_charts))

@@ -1,4 +1,4 @@
-"""Features: a sparse code for what the charts' mix leaves of a row."""
+"""Features: a sparse code for the residual, which is a row minus the charts' mix."""
 
 import torch
 from torch import Tensor, nn

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fastatlas import _checks
 from fastatlas._torch import at_least_float32, exact_linear, without_autocast
-from fastatlas.layer.state import FullPrecisionBuffers
+from fastatlas.layer.full_precision import FullPrecisionBuffers
 from fastatlas.layer.untouched import RandomlyInitialized
 from fastatlas.ops import _gate, dispatch
 from fastatlas_kernels.interface import Gate
@@ -64,7 +64,7 @@ class DistanceGate(_AffineGate):
     ) -> None:
         super().__init__()
         self.centres = nn.Parameter(torch.empty(n_charts, dim, device=device, dtype=dtype))
-        self.register_full_precision("temperature", (), self.centres)
+        self._register_full_precision("temperature", (), self.centres)
         self.register_buffer("offsets", None)
         self.reset_parameters()
 
@@ -104,6 +104,8 @@ class DistanceGate(_AffineGate):
 
 
 class LinearGate(_AffineGate):
+    """logit_i = w_i . x + b_i."""
+
     def __init__(
         self, dim: int, n_charts: int, device: torch.device | str | None, dtype: torch.dtype | None
     ) -> None:

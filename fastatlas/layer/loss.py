@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fastatlas import _checks
-from fastatlas._torch import traced
+from fastatlas._torch import assert_async, register_namedtuple, traced
 
 
 class AtlasOutput(NamedTuple):
@@ -22,7 +21,7 @@ class AtlasOutput(NamedTuple):
 
 
 # A name under which `torch.export.save` can write it.
-pytree._register_namedtuple(AtlasOutput, serialized_type_name="fastatlas.AtlasOutput")
+register_namedtuple(AtlasOutput, serialized_type_name="fastatlas.AtlasOutput")
 
 
 class NonNegativeOutput(AtlasOutput):
@@ -100,7 +99,7 @@ def _refuse_to_train_if_negative(x: Tensor, terms: tuple[Tensor, ...]) -> None:
     if not x.numel():
         return
     if traced([x]):  # a compiled graph can neither branch on a value nor hold a hook that raises
-        torch._assert_async(~(x.min() < 0), message)
+        assert_async(~(x.min() < 0), message)
         return
     least = x.min()
     if least.is_cpu and not float(least) < 0:
@@ -109,7 +108,7 @@ def _refuse_to_train_if_negative(x: Tensor, terms: tuple[Tensor, ...]) -> None:
     def refuse(_: Tensor) -> None:
         if least.is_cpu:
             raise ValueError(message)
-        torch._assert_async(~(least < 0), message)  # asking a GPU for the answer would stall it
+        assert_async(~(least < 0), message)  # asking a GPU for the answer would stall it
 
     for term in terms:
         if term.requires_grad:

@@ -1,6 +1,6 @@
 """Making a layer's state agree across ranks, at the moments when all of them are known to take part.
 
-A plain `state_dict()` is no such moment, since programs call it on one rank alone.
+A plain `state_dict()` is not such a moment, since programs call it on one rank alone.
 """
 
 import traceback

@@ -1,7 +1,8 @@
 """Whether a 16-bit dtype is fine enough for an atlas.
 
 The frame scales all the data to a radius of 1, and a 16-bit weight is rounded to a fixed share of that. If
-the data lies in pieces that are far apart, the rounding can be larger than a whole piece.
+the data lies in pieces that are far apart, the rounding can be larger than a whole piece. Such a dtype
+is said to *blur* the piece, and the layer then keeps its weights in float32.
 """
 
 import torch

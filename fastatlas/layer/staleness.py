@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from fastatlas.layer.untouched import checksum
+from fastatlas.layer.untouched import quick_checksum
 
 
 class Snapshot(NamedTuple):
@@ -24,7 +24,7 @@ class Snapshot(NamedTuple):
         """`diagonal` [m] is that of the tracked total. None if the weights cannot be read."""
         # The gate decides W. Under a frozen gate, the encoders show that training has gone on elsewhere.
         watched = [layer.enc_weight, *layer.gate.parameters()]
-        weights, overlaps = checksum(watched), checksum([diagonal])
+        weights, overlaps = quick_checksum(watched), quick_checksum([diagonal])
         if weights is None or overlaps is None:
             return None
         return cls(weights, overlaps, [(weight.dtype, weight.shape) for weight in watched])

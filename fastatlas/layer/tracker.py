@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastatlas import _checks
+from fastatlas.layer.full_precision import refuse_rounded
 from fastatlas.layer.ranks import mean_over
 from fastatlas.layer.staleness import Snapshot
-from fastatlas.layer.state import refuse_rounded
 from fastatlas.layer.untouched import has_values
 from fastatlas.ops import backends
 from fastatlas.ops._track import LOCK, TRACK, TrackCall
@@ -68,7 +68,8 @@ class OverlapTracker(nn.Module):
         self.momentum = None if momentum is None else float(momentum)
         # Not buffers: DDP would copy rank 0's over every other rank's, and a cast would round them.
         self._sums = torch.zeros(self.n_charts, self.n_charts, dtype=torch.float64, device=device)
-        self._gains = self._sums.new_ones(self.n_charts)  # row i of the sums is the total's times this
+        # Row i of the sums is that of the true total, times gains[i]. `ops/_track.py` says why.
+        self._gains = self._sums.new_ones(self.n_charts)
         self._count = self._sums.new_zeros(())
         self._buffers[_STATE] = None
 
@@ -82,6 +83,12 @@ class OverlapTracker(nn.Module):
             alpha: the charts' weights, [..., m]; or [..., k] together with `charts`.
             mask: [...], true for the rows that count.
             charts: [..., k], the charts that `alpha` weighs, distinct within each row.
+
+        Example:
+            >>> tracker = OverlapTracker(n_charts=3)
+            >>> tracker.update(torch.tensor([[0.75, 0.25]]), charts=torch.tensor([[2, 0]]))
+            >>> tracker.compute().diagonal().tolist()
+            [0.25, 0.0, 0.75]
         """
         _checks.weighted_rows(alpha, mask)
         if charts is None:
@@ -115,7 +122,22 @@ class OverlapTracker(nn.Module):
         return -math.log(1 - self.momentum) / n_rows if self.momentum else 0.0
 
     def compute(self, sync: bool = False, group: "dist.ProcessGroup | None" = None) -> Tensor:
-        """W [m, m] in float64, zeros when empty. With `sync`, over the rows of every rank in `group`."""
+        """Read the overlap matrix.
+
+        Args:
+            sync: whether to include the rows of every rank. Then every rank must call this.
+            group: those ranks. By default, all.
+
+        Returns:
+            W [m, m] in float64. It is zero if no row has been added.
+
+        Raises:
+            RuntimeError: if W was copied or loaded with a layer whose weights have since changed untracked.
+
+        Example:
+            >>> OverlapTracker(n_charts=2).compute().tolist()
+            [[0.0, 0.0], [0.0, 0.0]]
+        """
         if self._is_stale():
             raise RuntimeError(
                 "W is out of date: it was copied or loaded with the layer, whose weights have changed since "
@@ -241,7 +263,8 @@ class OverlapTracker(nn.Module):
         """The total, row by row, and then the count: [m * m + 1]."""
         self._load_placeholder()
         state = self._sums.new_empty(self.n_charts**2 + 1)
-        if not state.is_meta:  # where loading starts, and arithmetic spends seconds importing the compiler
+        # Loading starts on the meta device, where any arithmetic would spend seconds importing the compiler.
+        if not state.is_meta:
             with LOCK:
                 torch.div(self._sums, self._gains[:, None], out=state[:-1].view_as(self._sums))
                 state[-1] = self._count
@@ -278,15 +301,13 @@ class OverlapTracker(nn.Module):
 
     def _move(self, device: torch.device) -> None:
         def moved(tensor: Tensor, initial: float) -> Tensor:
-            return (
-                tensor.new_full(tensor.shape, initial, device=device) if tensor.is_meta else tensor.to(device)
-            )
+            if tensor.is_meta:
+                return tensor.new_full(tensor.shape, initial, device=device)
+            return tensor.to(device)
 
-        self._sums, self._gains, self._count = (
-            moved(self._sums, 0),
-            moved(self._gains, 1),
-            moved(self._count, 0),
-        )
+        self._sums = moved(self._sums, 0)
+        self._gains = moved(self._gains, 1)
+        self._count = moved(self._count, 0)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._move(fn(self.count.new_empty(0)).device)

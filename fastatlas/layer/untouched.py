@@ -18,7 +18,7 @@ def has_values(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
 
 
-def checksum(weights: Iterable[Tensor]) -> Tensor | None:
+def quick_checksum(weights: Iterable[Tensor]) -> Tensor | None:
     """One integer for each weight, on the weights' device. It changes if any value is changed or moved.
 
     The result is None if a weight's values cannot be read here.
@@ -43,7 +43,7 @@ class RandomlyInitialized(nn.Module):
     _random_checksum: list[int] | None = None
 
     def _checksum(self) -> list[int] | None:
-        found = checksum(self.parameters(recurse=False))
+        found = quick_checksum(self.parameters(recurse=False))
         return None if found is None else found.tolist()
 
     def _mark_as_random(self) -> None:

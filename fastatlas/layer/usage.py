@@ -9,7 +9,7 @@ from fastatlas.ops._usage import COUNT_IDLE_ROWS, IdleCall
 class Usage:
     """Counts of training rows for `size` charts or features. A weight above `threshold` is a use.
 
-    They are no buffers, since each rank has its own, and a state dict does not hold them.
+    The counts are not buffers, since each rank has its own, and a state dict does not hold them.
 
     Attributes:
         counts: [size + 1]. For each, the rows since it was last used; and then the count of all rows.

@@ -94,7 +94,9 @@ def mix(
     if is_linear and dispatch.use_two_matmuls(backend, chosen, x, chart_dim, framed=frame is not None):
         return _plain_mix.by_two_matmuls(x, alpha, weights, frame), None
     if chosen == "reference":
-        return _plain_mix.by_reference(x, alpha, charts, weights, activation, with_error, frame)
+        return _plain_mix.by_reference(
+            x, alpha, charts, weights, activation, with_error=with_error, frame=frame
+        )
 
     rows = as_rows(x)
     if frame is None:

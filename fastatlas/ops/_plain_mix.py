@@ -35,6 +35,7 @@ def by_reference(
     charts: Tensor | None,
     weights: Weights,
     activation: str,
+    *,
     with_error: bool,
     frame: Frame | None,
 ) -> tuple[Tensor, Tensor | None]:

@@ -31,13 +31,22 @@ class Nerve:
     """The nerve of an atlas with overlaps `W` [m, m], at the threshold `tau` in (0, 1).
 
     All m charts are vertices, dead ones included. Charts i and j share an edge when `W[i, j] > tau`, and
-    three charts span a triangle when their three edges exist. Given `charts`, only those are vertices, and
-    edges, triangles and loops keep their numbers in W.
+    three charts span a triangle when their three edges exist.
+
+    Args:
+        W: the overlaps, as from `layer.overlap.compute()`.
+        tau: the threshold.
+        charts: if given, only these are vertices. Edges, triangles and loops keep their numbers in W.
 
     Attributes:
         charts: the vertices' chart numbers, ascending. They order the columns of B1.
         tau: the threshold.
         edges: [E, 2] chart numbers, each row ascending, the rows sorted.
+
+    Example:
+        >>> neighbours = torch.eye(12).roll(1, 0) + torch.eye(12).roll(-1, 0)  # twelve charts in a ring
+        >>> Nerve(torch.eye(12) + 0.05 * neighbours, tau=0.01).betti()
+        (1, 1)
     """
 
     def __init__(self, W: Tensor | ArrayLike, tau: float, *, charts: ArrayLike | None = None) -> None:

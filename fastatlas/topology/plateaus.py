@@ -1,9 +1,10 @@
 """Telling the data's shape from chance, in the barcode of a soft gate.
 
-As the threshold falls, a nerve first closes the holes between its own cells, then shows the data's shape,
-then fills the data's holes too, smallest first. The shape is the first answer that outlasts chance.
+As the threshold falls, a nerve first closes the holes between its own charts, then shows the data's shape,
+then fills the data's holes too, smallest first. The shape is the first answer that *outlasts chance*: it
+stays the same over a wider range of thresholds than noise would give.
 
-Two cells overlap by about erfc of their distance. Lengths here are logarithms of ratios of such distances,
+Two charts overlap by about erfc of their distance. Lengths here are logarithms of ratios of such distances,
 so they depend neither on the data's units nor on the gate's temperature.
 """
 

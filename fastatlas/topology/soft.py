@@ -41,7 +41,7 @@ def _changes(ranks: coo_matrix, n_ranks: int) -> NDArray[np.float64]:
 
 
 def soft_betti(W: Tensor, tau: float, *, temperature: float) -> Tensor:
-    """A differentiable (b0, b1) of `Nerve(W, tau)`: a tensor [2] on W's device, in at least float32.
+    """A differentiable (b0, b1) of `Nerve(W, tau)`.
 
     It is the mean of `Nerve(W, tau * exp(temperature * z)).betti()` over a standard logistic z, so an edge
     counts half at `w == tau`, and the result tends to the integers as `temperature` falls. The gradient
@@ -49,6 +49,19 @@ def soft_betti(W: Tensor, tau: float, *, temperature: float) -> Tensor:
 
     The barcode is computed on the CPU, so this waits for W's device. Any W of up to 256 charts is accepted,
     and a larger one while at most 32,768 pairs overlap by more than `tau * exp(-30 * temperature)`.
+
+    Args:
+        W: the overlaps [m, m], as from `ops.overlap`.
+        tau: the threshold, in (0, 1).
+        temperature: the width of each step, in log tau.
+
+    Returns:
+        (b0, b1) as a tensor [2] on W's device, in at least float32.
+
+    Example:
+        >>> neighbours = torch.eye(12).roll(1, 0) + torch.eye(12).roll(-1, 0)  # twelve charts in a ring
+        >>> soft_betti(torch.eye(12) + 0.05 * neighbours, 0.001, temperature=0.1)
+        tensor([1., 1.])
     """
     _checks.floats("W", W)
     matrix = as_overlap_matrix(W)

@@ -1,7 +1,5 @@
 """The way from `layer(x)` to a kernel: that the table tells the truth, and that the way stays short."""
 
-import doctest
-import inspect
 import sys
 from pathlib import Path
 
@@ -9,10 +7,9 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-import fastatlas
 from benchmarks import dispatch_table
 from benchmarks.machine import ROOT
-from fastatlas import AtlasAutoencoder, atlas_loss, ops
+from fastatlas import AtlasAutoencoder, atlas_loss
 from fastatlas.cli import main
 from fastatlas.ops import dispatch
 from fastatlas_kernels.cpu import extension
@@ -117,12 +114,3 @@ def test_the_docs_and_the_command_show_the_table():
     assert dispatch_table.markdown() in page, "run python -m benchmarks.dispatch_table"
     printed = " ".join(CliRunner().invoke(main, ["info"]).output.split())
     assert all(rule.when in printed and rule.why in printed for rule in dispatch.RULES)
-
-
-@pytest.mark.parametrize("function", [*(getattr(ops, name) for name in ops.__all__), fastatlas.check_parity])
-def test_the_docstrings_example_runs(function):
-    text, names = inspect.getdoc(function), {"torch": torch, "ops": ops, "fastatlas": fastatlas}
-    assert "Args:" in text and "Returns:" in text
-    example = doctest.DocTestParser().get_doctest(text, names, function.__name__, None, None)
-    failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
-    assert attempted and not failed

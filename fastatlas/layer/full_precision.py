@@ -21,21 +21,23 @@ class FullPrecisionBuffers(nn.Module):
     """A module whose own buffers stay float32 (or float64) when the model is cast to 16 bits."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """`fully_shard` hands over each parameter's shard through here, on all ranks at once."""
-        if (
-            isinstance(value, nn.Parameter)
-            and is_sharded(value)
-            and name not in vars(self).setdefault("_sharded", set())
-        ):
-            vars(self)["_sharded"].add(name)
-            if (whole := self._parameters.get(name)) is not None and not is_sharded(whole):
-                shard_first_ranks_weights(whole, value, self.buffers(recurse=False))
+        if isinstance(value, nn.Parameter) and is_sharded(value):
+            self._on_sharding(name, value)
         super().__setattr__(name, value)
 
-    def register_full_precision(self, name: str, shape: tuple[int, ...], like: Tensor) -> None:
-        self.register_buffer(
-            name, like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
-        )
+    def _on_sharding(self, name: str, shard: nn.Parameter) -> None:
+        """`fully_shard` replaces a parameter on all ranks at once. The first time, make the ranks agree."""
+        seen = vars(self).setdefault("_sharded", set())
+        if name in seen:
+            return
+        seen.add(name)
+        whole = self._parameters.get(name)
+        if whole is not None and not is_sharded(whole):
+            shard_first_ranks_weights(whole, shard, self.buffers(recurse=False))
+
+    def _register_full_precision(self, name: str, shape: tuple[int, ...], like: Tensor) -> None:
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        self.register_buffer(name, like.new_empty(shape, dtype=dtype))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self.named_buffers(recurse=False))

@@ -1,0 +1,133 @@
+"""The way from a layer to its ops: the gate weighs the charts, and the mix adds up their outputs."""
+
+import torch
+from torch import Tensor, nn
+
+from fastatlas import _checks
+from fastatlas._torch import autocast_dtype
+from fastatlas.layer import gates
+from fastatlas.layer.gates import Route
+from fastatlas.layer.loss import AtlasOutput
+from fastatlas.layer.statistics import ChartsWithStatistics
+from fastatlas.layer.tracker import OverlapTracker
+from fastatlas.layer.usage import Usage
+from fastatlas.ops import _frame
+from fastatlas.ops._gate import GateResult, from_logits, run_gate
+from fastatlas.ops._inference import try_in_one_call
+from fastatlas.ops._mix import mix
+from fastatlas_kernels.interface import Frame, LayerCall, Weights
+
+
+class GatedCharts(ChartsWithStatistics):
+    """Charts, and the gate that mixes them. `AtlasAutoencoder` sets these attributes."""
+
+    gate: nn.Module
+    top_k: int | None
+    backend: str
+
+    def _run_gate(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        top_k: int | None,
+        *,
+        with_entropy: bool = False,
+        tracked: bool = False,
+    ) -> GateResult:
+        """The charts' weights for each row. With `tracked`, also the weights to feed a tracker."""
+        n_tracked = gates.n_tracked_charts(self.n_charts, top_k) if tracked else top_k
+        if n_tracked == top_k:
+            n_tracked = None
+
+        gate, centre, scale = self.gate, self.centre, self.scale
+        terms = gates.fused_terms(gate, mask, centre, scale)
+        if terms is not None:
+            return run_gate(x, terms, top_k, self.backend, with_entropy=with_entropy, n_tracked=n_tracked)
+
+        # A custom or hooked gate runs as a module.
+        rows = _frame.enter(x, centre, scale, mask).to(centre.dtype)
+        logits = gates.module_logits(gate, rows, self.n_charts)
+        return from_logits(logits, mask, top_k, with_entropy=with_entropy, n_tracked=n_tracked)
+
+    def _mix(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        in_detail: bool = False,
+        tracker: OverlapTracker | None = None,
+        usage: Usage | None = None,
+    ) -> tuple[Tensor, AtlasOutput | None]:
+        """The charts' mix and, with `in_detail`, its `AtlasOutput`. `tracker` and `usage` count the rows."""
+        weights = Weights(self.enc_weight, self.enc_bias, self.dec_weight, self.dec_bias)
+        dtype = result_dtype = autocast_dtype(x)
+        # If autocast's dtype is too coarse for these charts, only the result is rounded to it.
+        too_coarse = dtype in self._blurring_dtypes
+        if too_coarse:
+            dtype = weights.enc_weight.dtype
+            x = x.to(dtype)
+        frame = Frame(mask, self.shift, self.scale, self.row_origin, self.code_origin, dtype)
+
+        if not in_detail and tracker is None and usage is None:
+            mixed = self._try_in_one_call(x, weights, frame)
+            if mixed is not None:
+                return mixed.to(result_dtype) if too_coarse else mixed, None
+
+        routing = self._run_gate(x, mask, self.top_k, with_entropy=in_detail, tracked=tracker is not None)
+        alpha, charts = routing.alpha, routing.charts
+        if tracker is not None:
+            tracker.update(routing.tracked_alpha, mask, charts=routing.tracked_charts)
+
+        activation, backend = self.decoder_activation, self.backend
+        with self._without_blurring(x):
+            mixed, error = mix(
+                x, alpha, charts, weights, activation, backend, with_error=in_detail, frame=frame
+            )
+        if too_coarse:
+            mixed = mixed.to(result_dtype)
+
+        if usage is not None:
+            usage.add(alpha, charts, mask)
+        if error is None or routing.entropy is None:
+            return mixed, None
+        return mixed, AtlasOutput(mixed, alpha, error, routing.entropy, mask, charts)
+
+    def _try_in_one_call(self, x: Tensor, weights: Weights, frame: Frame) -> Tensor | None:
+        """The charts' mix from a single C++ call, or None where that does not apply."""
+        terms = gates.fused_terms(self.gate, frame.mask, self.centre, frame.scale)
+        if terms is None or self.decoder_activation not in _checks.ACTIVATIONS:
+            return None
+        relu = self.decoder_activation == "relu"
+        return try_in_one_call(LayerCall(x, terms, self.top_k, weights, relu, frame), self.backend)
+
+    @torch.no_grad()
+    def _overlap_weights(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The `alpha` and `charts` to feed a tracker. They are `route`'s, but a small `top_k` is raised."""
+        top_k = gates.n_tracked_charts(self.n_charts, self.top_k)
+        alpha, charts, _ = self._route(x, mask, top_k)
+        return alpha, charts
+
+    def route(self, x: Tensor, mask: Tensor | None = None) -> Route:
+        """Run the gate alone. This feeds no tracker.
+
+        Args:
+            x: [..., D], in any float dtype.
+            mask: [...], true for the rows that count.
+
+        Returns:
+            A `Route`: each row's weights `alpha`, their `charts` if the layer has a `top_k`, and its `main`
+            chart.
+
+        Example:
+            >>> layer = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1, top_k=2)
+            >>> alpha, charts, main = layer.route(torch.randn(100, 3))
+            >>> charts.shape, main.shape
+            (torch.Size([100, 2]), torch.Size([100]))
+        """
+        return self._route(x, mask, self.top_k)
+
+    def _route(self, x: Tensor, mask: Tensor | None, top_k: int | None) -> Route:
+        self._check_input("x", x, self.dim, any_dtype=True)
+        _checks.row_mask(mask, "x", x)
+        x = x.to(self.centre.dtype) if x.dtype == torch.float64 else x
+        alpha, charts = self._run_gate(x, None if mask is None else mask.bool(), top_k)[:2]
+        return Route(alpha, charts, alpha.argmax(-1) if charts is None else charts[..., 0])
