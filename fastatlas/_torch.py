@@ -31,6 +31,11 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+def backward_pass_id() -> int:
+    """A number for the backward pass that this thread is running, or -1 outside any."""
+    return torch._C._current_graph_task_id()
+
+
 def recomputing() -> bool:
     """Whether this forward pass runs inside a backward pass, as when activation checkpointing repeats it."""
     return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1

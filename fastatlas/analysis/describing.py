@@ -98,6 +98,14 @@ def describe(
         layer: a trained layer. It is not changed.
         cache: from `cache_activations`, of the module that the layer was trained on.
         tokenizer: anything with `decode(ids) -> str`. Without one, tokens are shown as their ids.
+
+    Returns:
+        A `Description`, with an entry for each chart and each feature.
+
+    Example:
+        >>> cache = cache_activations(torch.nn.Embedding(100, 8), "", [torch.randint(100, (6, 5))], "cache")
+        >>> len(describe(AtlasAutoencoder(8, n_charts=4, chart_dim=2), cache).charts)
+        4
     """
     check_layer(layer)
     if not isinstance(cache, ActivationCache):

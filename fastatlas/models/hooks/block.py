@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastatlas._torch import backward_pass_id
 from fastatlas.models.hooks.interception import Method, Wrapper, intercepted
 from fastatlas.models.hooks.recomputation import enclosing_checkpoints, wrap_recomputation
 from fastatlas.models.hooks.shared import SharedContext
@@ -64,7 +65,7 @@ class Block:
     def _on_this_thread(self, is_active: bool, context: object = None) -> Iterator[None]:
         state = vars(self.local)
         before = {"is_active": False, "context": None} | state
-        state.update(is_active=is_active, context=context, backward_pass=torch._C._current_graph_task_id())
+        state.update(is_active=is_active, context=context, backward_pass=backward_pass_id())
         try:
             yield
         finally:
@@ -85,7 +86,7 @@ class Block:
         if not self._is_active():
             self.had_other_call |= not _active_blocks()
             return False
-        if self.local.backward_pass != torch._C._current_graph_task_id():
+        if self.local.backward_pass != backward_pass_id():
             return False  # a checkpoint is repeating a call that was made outside the block
         self.had_own_call = True
         for checkpoint in enclosing_checkpoints():

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastatlas._torch import assert_async
+
 # The names under which transformers' models take their memory of earlier tokens.
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "past_buckets_states", "mems")
 _IGNORED_LABEL = -100
@@ -150,7 +152,7 @@ def _is_plain(mask: Tensor, name: str) -> bool:
     if mask.is_floating_point():
         is_plain &= mask.any()  # all zeros could also be an additive mask that hides nothing
     if torch.compiler.is_compiling():
-        torch._assert_async(is_plain, _not_plain(name))
+        assert_async(is_plain, _not_plain(name))
         return True
     return bool(is_plain)
 
