@@ -14,7 +14,7 @@ from fastatlas._torch import evaluating
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
 from fastatlas.models import _modules
 from fastatlas.models._far_rows import within_reach
-from fastatlas.models._following import Follower, Visit, check_mask
+from fastatlas.models._following import Visit, check_mask, follow
 from fastatlas.models.hooks.block import Block
 from fastatlas.models.hooks.interception import Method
 from fastatlas.models.masks.rows import MaskFunction
@@ -129,7 +129,7 @@ def attach(
                 return rebuild(_reconstruct(layer, activations, counted))
             return rebuild(_edited(layer, edit, activations, counted))
 
-    return _attached(Follower(model, [module], visit_module, mask).block, tracker)
+    return _attached(follow(model, [module], visit_module, mask), tracker)
 
 
 @contextlib.contextmanager

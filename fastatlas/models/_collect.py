@@ -9,7 +9,7 @@ from torch.utils import _pytree as pytree
 
 from fastatlas._torch import evaluating
 from fastatlas.models import _modules
-from fastatlas.models._following import Follower, Visit, check_mask
+from fastatlas.models._following import Visit, check_mask, follow
 from fastatlas.models.hooks.interception import Method
 from fastatlas.models.masks.rows import MaskFunction
 
@@ -90,9 +90,9 @@ class Activations:
                 raise _Stop
             return output
 
-        follower = Follower(self.model, [self.module], visit_module, self.mask, token_ids)
+        block = follow(self.model, [self.module], visit_module, self.mask, token_ids)
         try:
-            with follower.block.open(), evaluating(self.model):
+            with block.open(), evaluating(self.model):
                 self.model(*args, **kwargs)
         except Exception:
             _offload_again(self.model)

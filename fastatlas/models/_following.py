@@ -5,6 +5,7 @@ they wrap. So every module on the way down is intercepted.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -63,8 +64,14 @@ def call_mask(mask: MaskFunction, args: Collection[Any], kwargs: dict[str, Any])
     return torch.as_tensor(flags)
 
 
-class Follower:
-    """While `block.open()`, the calls of `targets` inside `model` go through `visitor`.
+def follow(
+    model: nn.Module,
+    targets: Collection[nn.Module],
+    visitor: Visitor,
+    mask: MaskFunction | Tensor | None,
+    token_ids: bool = False,
+) -> Block:
+    """A block in which the calls of `targets` inside `model` go through `visitor`.
 
     Args:
         model: the user's model.
@@ -72,44 +79,42 @@ class Follower:
         visitor: runs in place of a target's `forward`.
         mask: the user's function of the model's arguments; or its flags, for every call; or None.
         token_ids: whether to work out each row's token id.
-
-    Attributes:
-        block: the `Block` that intercepts the modules.
     """
+    modules = list(dict.fromkeys([*_ancestors(model, targets), *targets]))
+    levels = [level_of(module) for module in modules if module in targets or not _only_passes_on(module)]
+    follower = _Follower(visitor, mask, token_ids, any(level.takes_padding_mask for level in levels))
+
+    wrappers: dict[nn.Module, dict[str, Wrapper]] = {}
+    for level in levels:
+        matcher = matcher_of(level.module) if level.module in targets else None
+        generation_wrappers = follower.generations.wrappers(level.module)
+        is_root, generates = level is levels[0], bool(generation_wrappers)
+        forward = functools.partial(follower.forward, level, matcher, is_root, generates)
+        wrappers[level.module] = {"forward": forward, **generation_wrappers}
+    # A checkpoint around compiled code can be noticed only before that code begins.
+    for module in modules:
+        if "_orig_mod" in module._modules:
+            wrappers.setdefault(module, {"forward": _pass_on})
+        if module._compiled_call_impl is not None:
+            wrappers.setdefault(module, {})["_compiled_call_impl"] = _pass_on
+    return Block(wrappers, follower.local)
+
+
+class _Follower:
+    """Keeps each thread's `Context` up to date as a call goes down through the model."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        targets: Collection[nn.Module],
-        visitor: Visitor,
-        mask: MaskFunction | Tensor | None,
-        token_ids: bool = False,
+        self, visitor: Visitor, mask: MaskFunction | Tensor | None, token_ids: bool, model_takes_masks: bool
     ) -> None:
-        self._visitor, self._wanted = visitor, Wanted(mask is after_first_token, token_ids)
+        self.local = threading.local()
+        self.generations = Generations()
+        self._visitor = visitor
+        self._wanted = Wanted(mask is after_first_token, token_ids)
         self._flags = mask if isinstance(mask, Tensor) else None
         self._function = None if isinstance(mask, Tensor) or mask is after_first_token else mask
-        self._generations = Generations()
+        self._model_takes_masks = model_takes_masks
 
-        wrappers: dict[nn.Module, dict[str, Wrapper]] = {}
-        levels = []
-        for module in dict.fromkeys([*_ancestors(model, targets), *targets]):
-            if module in targets or not _only_passes_on(module):
-                levels.append(level_of(module))
-                wrappers[module] = self._generations.wrappers(module)
-                matcher = matcher_of(module) if module in targets else None
-                is_root, generates = len(levels) == 1, bool(wrappers[module])
-                wrappers[module]["forward"] = functools.partial(
-                    self._forward, levels[-1], matcher, is_root, generates
-                )
-            # A checkpoint around compiled code can be noticed only before that code begins.
-            elif "_orig_mod" in module._modules:
-                wrappers[module] = {"forward": _pass_on}
-            if module in wrappers and module._compiled_call_impl is not None:
-                wrappers[module]["_compiled_call_impl"] = _pass_on
-        self._model_takes_masks = any(level.takes_padding_mask for level in levels)
-        self.block = Block(wrappers)
-
-    def _forward(
+    def forward(
         self,
         level: Level,
         matcher: Matcher | None,
@@ -119,7 +124,7 @@ class Follower:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        local = self.block.local
+        local = self.local
         outer: Context | None = local.context
         if outer is None:
             context = self._begin(level, is_root, generates, args, kwargs)
@@ -139,7 +144,7 @@ class Follower:
         self, level: Level, is_root: bool, generates: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Context:
         """The context of a call that comes from outside the model's `forward`."""
-        generation = self._generations.current
+        generation = self.generations.current
         plain_masks = generation.plain_masks if generation is not None and generates else {}
         call = enter(level, None, args, {**kwargs, **plain_masks}, self._wanted)
         context = Context(call, self._flags)

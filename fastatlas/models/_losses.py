@@ -14,7 +14,7 @@ from fastatlas import _checks
 from fastatlas._torch import recomputing
 from fastatlas.layer import AtlasAutoencoder, AtlasLoss, atlas_loss
 from fastatlas.models import _modules
-from fastatlas.models._following import Follower, Visit, check_mask
+from fastatlas.models._following import Visit, check_mask, follow
 from fastatlas.models.hooks.interception import Method
 from fastatlas.models.masks.rows import MaskFunction
 
@@ -119,7 +119,7 @@ def record_losses(
         return output if wants_details else output.x_hat
 
     recording = _RECORDING.layers
-    with Follower(model, set(layers.values()), visit_layer, mask).block.open():
+    with follow(model, set(layers.values()), visit_layer, mask).open():
         recording.update(layers.values())
         try:
             yield record

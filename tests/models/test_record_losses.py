@@ -1,4 +1,6 @@
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -66,6 +68,19 @@ def test_a_loss_that_cannot_train_is_refused():
             _ = record.total
         with torch.no_grad():
             assert record.total > 0
+
+
+def test_a_step_is_freed_without_the_garbage_collector():
+    model = stack()
+    gc.disable()
+    try:
+        with record_losses(model) as record:
+            model(rows(4))
+        loss = weakref.ref(record.layers["2"].total)
+        del record
+        assert loss() is None
+    finally:
+        gc.enable()
 
 
 def test_bad_use():

@@ -25,31 +25,37 @@ from fastatlas.models.hooks.threads import hand_over
 
 _OPEN_BLOCKS: list["Block"] = []
 _ORDER = itertools.count()
+_HAND_OVER = SharedContext()
 
 
 class Block:
     """Runs methods through `wrappers[module][method_name]` while `open()`.
 
+    The block keeps each thread's state in `local`. The wrappers may keep their place in the model in
+    `local.context`, which a checkpoint's repeat gets back.
+
     Attributes:
-        local: each thread's own state. Wrappers may keep their place in the model in `local.context`, which a
-            checkpoint's repeat gets back.
         had_own_call, had_other_call: whether it has met a call of its own, and one that no block owns.
     """
 
-    def __init__(self, wrappers: Mapping[nn.Module, Mapping[str, Wrapper]]) -> None:
-        self.local = threading.local()  # unlike a ContextVar, `torch.compile` can trace this
+    def __init__(self, wrappers: Mapping[nn.Module, Mapping[str, Wrapper]], local: threading.local) -> None:
+        self.local = local  # unlike a ContextVar, `torch.compile` can trace this
         self.had_own_call = self.had_other_call = False
         self._order = 0
         self._checkpoints: weakref.WeakSet[Any] = weakref.WeakSet()
         self._wrappers = wrappers
-        self._installed = SharedContext(self._install)
+        self._installed = SharedContext()
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
         self._order = next(_ORDER)
         # A checkpoint around the `with` statement runs that statement again by itself.
         self._checkpoints.update(enclosing_checkpoints())
-        with self._installed.use(), _HAND_OVER.use(), self._on_this_thread(True):
+        with (
+            self._installed.use(self._install),
+            _HAND_OVER.use(_hand_over_blocks),
+            self._on_this_thread(True),
+        ):
             _OPEN_BLOCKS.append(self)
             try:
                 yield
@@ -98,7 +104,7 @@ class Block:
     def _repeat(
         self, context: object, recompute: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        with self._installed.use(), self._on_this_thread(True, context):
+        with self._installed.use(self._install), self._on_this_thread(True, context):
             return recompute(*args, **kwargs)
 
 
@@ -135,4 +141,5 @@ def _in_this_threads_blocks(function: Method) -> Method:
     return run
 
 
-_HAND_OVER = SharedContext(functools.partial(hand_over, _in_this_threads_blocks, outside_all_blocks))
+def _hand_over_blocks(stack: contextlib.ExitStack) -> None:
+    hand_over(_in_this_threads_blocks, outside_all_blocks, stack)

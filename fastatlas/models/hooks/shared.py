@@ -8,18 +8,17 @@ from collections.abc import Callable, Iterator
 class SharedContext:
     """The first user runs `set_up`, and the last to leave undoes what it put on the stack."""
 
-    def __init__(self, set_up: Callable[[contextlib.ExitStack], object]) -> None:
-        self._set_up = set_up
+    def __init__(self) -> None:
         self._lock = threading.RLock()
         self._n_users = 0
         self._stack = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def use(self) -> Iterator[None]:
+    def use(self, set_up: Callable[[contextlib.ExitStack], object]) -> Iterator[None]:
         with self._lock:
             if self._n_users == 0:
                 with contextlib.ExitStack() as stack:
-                    self._set_up(stack)
+                    set_up(stack)
                     self._stack = stack.pop_all()
             self._n_users += 1
         try:
