@@ -24,8 +24,8 @@ def chart_places(layer: AtlasAutoencoder) -> Tensor:
 
 
 def tracked_overlaps(layer: AtlasAutoencoder) -> Floats | None:
-    """The layer's W, if it has tracked any rows."""
-    if layer.overlap is None or not layer.overlap.count > 0:
+    """The layer's W, if it has tracked any rows with the weights that it has."""
+    if layer.overlap is None or not layer.overlap.count > 0 or layer.overlap._is_stale():
         return None
     return layer.overlap.compute().cpu().numpy()
 
@@ -75,12 +75,14 @@ def _check_neighbours(layer: AtlasAutoencoder, topology: Topology) -> None:
     if len(charts) == 0:
         return
     overlaps = tracked_overlaps(layer)
-    if overlaps is None:
+    if overlaps is None or layer.overlap is None:
         partners = nearest_others(chart_places(layer), charts, charts)
     else:
+        # A tracker may have met only some of the charts. One with under half a row's weight was only grazed.
+        was_met = overlaps.diagonal()[charts] * float(layer.overlap.count) >= 0.5
         np.fill_diagonal(overlaps, 0)
         overlaps = overlaps[np.ix_(charts, charts)]
-        seen = overlaps.any(1)  # a tracker may have met only some of the charts
+        seen = was_met & overlaps.any(1)
         charts, partners = charts[seen], charts[overlaps.argmax(1)[seen]]
     if len(charts) and (joined := graph(layer.n_charts, edges)[charts, partners].mean()) < _LEAST_JOINED:
         raise ValueError(
