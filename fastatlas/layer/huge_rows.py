@@ -55,13 +55,12 @@ class Extent(NamedTuple):
 
     def cluster_of(self, huge_rows: Tensor) -> Tensor:
         """The cluster [n] of each of `huge_rows` [n, D], or -1 if it is scattered."""
-        clusters = torch.full((len(huge_rows),), -1, device=huge_rows.device)
-        for index in self.cluster_radii.argsort(
-            stable=True
-        ).tolist():  # a small one may lie within a large one
-            is_inside = _distances(huge_rows, self.cluster_centres[index]) <= self.cluster_radii[index]
-            clusters[is_inside & (clusters < 0)] = index
-        return clusters
+        if not len(self.cluster_centres):
+            return torch.full((len(huge_rows),), -1, device=huge_rows.device)
+        distances = torch.stack([_distances(huge_rows, centre) for centre in self.cluster_centres], dim=1)
+        # Measured in each cluster's own radius, since a small one may lie within a large one.
+        least, nearest = (distances / self.cluster_radii).min(1)
+        return torch.where(least <= 1, nearest, -1)
 
     def is_in_narrow_cluster(self, huge_rows: Tensor) -> Tensor:
         """Flags [n] for those of `huge_rows` [n, D] that are in a cluster which is not wide."""

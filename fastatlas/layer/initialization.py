@@ -69,7 +69,12 @@ def place(
             gate.place(centres, cover.temperature / float(scale) ** 2, cover.offsets)
         else:
             clusters = [(rows - centre) / scale for rows in clusters[: int(_MOST_FAR_SHARE * n_charts)]]
-            gate.place(*_cover(ordinary, clusters, n_charts, chart_dim, seed))
+            counts = _charts_for_clusters(len(ordinary), clusters, n_charts, chart_dim)
+            n_ordinary_charts = n_charts - sum(counts)
+            centres, temperature = _cover(ordinary, n_ordinary_charts, clusters, counts, chart_dim, seed)
+            gate.place(centres, temperature)
+            # Part of a wide cluster may lie nearest to an ordinary chart, and would tilt that chart's PCA.
+            clusters = [_rows_nearest_to_far_charts(rows, centres, n_ordinary_charts) for rows in clusters]
 
         def alpha_of(block: Tensor) -> Tensor:
             # The layer's own backend may need a device that it has yet to move to.
@@ -80,7 +85,9 @@ def place(
 
     offset = torch.zeros_like(centre)
     if relu:  # the decoders can reach only positive values
-        offsets = [_FRAME_MARGIN * part.std(0) - part.amin(0) for part in (ordinary, *clusters)]
+        offsets = [
+            _FRAME_MARGIN * part.std(0) - part.amin(0) for part in (ordinary, *clusters) if len(part) > 1
+        ]
         offset = torch.stack(offsets).amax(0)
     return {"centre": centre, "scale": scale, "shift": centre - offset * scale, **chart_state(charts, offset)}
 
@@ -109,12 +116,22 @@ def _split(sample: Tensor, chart_dim: int) -> tuple[Tensor, list[Tensor]]:
     return sample[~is_huge], [rows for rows in clusters if len(rows) > 1]
 
 
+def _rows_nearest_to_far_charts(rows: Tensor, centres: Tensor, n_ordinary_charts: int) -> Tensor:
+    """`centres` [m, D] has those of the ordinary rows' charts first."""
+    nearest_charts = nearest(rows, centres.to(rows), 1)[1][:, 0]
+    return rows[nearest_charts >= n_ordinary_charts]
+
+
 def _cover(
-    ordinary: Tensor, clusters: list[Tensor], n_charts: int, chart_dim: int, seed: int
+    ordinary: Tensor,
+    n_ordinary_charts: int,
+    clusters: list[Tensor],
+    counts: list[int],
+    chart_dim: int,
+    seed: int,
 ) -> tuple[Tensor, float]:
-    """The gate's centres [m, D] and its temperature, by k-means on each group of rows."""
-    counts = _charts_for_clusters(len(ordinary), clusters, n_charts, chart_dim)
-    centres, temperature, _ = find_cover(ordinary.float(), n_charts - sum(counts), seed)
+    """The gate's centres [m, D] and its temperature, by k-means. Each cluster gets its entry in `counts`."""
+    centres, temperature, _ = find_cover(ordinary.float(), n_ordinary_charts, seed)
     temperature *= _softening(ordinary.float(), centres, chart_dim)
 
     all_centres = [centres]

@@ -14,6 +14,7 @@ from fastatlas._torch import evaluating, without_autocast, without_tf32
 from fastatlas.geometry import gated_charts, row_blocks, squared_distances
 from fastatlas.layer import gates, optimizers
 from fastatlas.layer.dictionary import ENCODER_GAIN
+from fastatlas.layer.huge_rows import find_extent
 from fastatlas.layer.initialization import chart_state
 from fastatlas.layer.usage import Usage
 
@@ -56,7 +57,9 @@ def revive_on_sample(
     if layer.dictionary is not None:
         idle_features, n_trained = _idle_rows(layer._feature_usage, group, sample.device)
         features = idle_features >= (n_trained if is_new else _wait_for_features(layer, n_trained))
-    return _revive(layer, sample, charts, features, optimizer, seed)
+    # Scattered huge rows have the largest errors, so they would attract all that moves.
+    is_scattered = find_extent(sample, layer.chart_dim).loss_weights(sample) == 0
+    return _revive(layer, sample[~is_scattered], charts, features, optimizer, seed)
 
 
 @torch.no_grad()

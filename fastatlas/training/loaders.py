@@ -1,4 +1,4 @@
-"""Reading a DataLoader's batches in another order than its own."""
+"""Reading the batches of a DataLoader, or of a sequence, in another order than their own."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
@@ -38,6 +38,20 @@ def with_draws(loader: DataLoader[Any], draws: Any) -> DataLoader[Any]:
     )
 
 
+def _random_order(length: int) -> Iterator[int]:
+    return map(int, torch.randperm(length, device="cpu").numpy())
+
+
+class ReorderedSequence:
+    """The `batches`, in an order from torch's global generator."""
+
+    def __init__(self, batches: Sequence[Any]) -> None:
+        self._batches = batches
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self._batches[index] for index in _random_order(len(self._batches)))
+
+
 class ReorderedLoader:
     """The batches of a sequential `loader`, in an order from torch's global generator."""
 
@@ -49,5 +63,5 @@ class ReorderedLoader:
 
     def _draws(self) -> Iterator[int | Sequence[int]]:
         size, n_items = self._loader.batch_size, len(self._loader.sampler)  # type: ignore[arg-type]
-        for index in map(int, torch.randperm(len(self._loader), device="cpu").numpy()):
+        for index in _random_order(len(self._loader)):
             yield index if size is None else list(range(index * size, min((index + 1) * size, n_items)))

@@ -16,6 +16,7 @@ from fastatlas.training import metrics
 from fastatlas.training.formats import Progress
 from fastatlas.training.metrics import Log
 from fastatlas.training.plan import Plan, Round, Schedule
+from fastatlas.training.reach import bring_within_reach
 from fastatlas.training.settings import Settings
 from fastatlas.training.shuffling import Rows
 from fastatlas.training.step import Stepper
@@ -141,6 +142,8 @@ class Run:
                     f"initialise the layer, got {len(rows)}"
                 )
             layer.initialize(rows, seed=self.settings.seed)
+        elif self.extent is not None:
+            bring_within_reach(layer, rows[self.extent.loss_weights(rows) > 0])
         self.ranks.copy_from_rank_0([*layer.parameters(), *layer.buffers()])
         self.stepper.reset()
         if self.step == 0:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fastatlas._arrays import as_table, as_tensor, is_table
 from fastatlas._torch import MatmulPrecision
 from fastatlas.models._collect import Activations
-from fastatlas.training.loaders import ReorderedLoader, is_indexed_loader, is_sequential
+from fastatlas.training.loaders import ReorderedLoader, ReorderedSequence, is_indexed_loader, is_sequential
 
 Data = Tensor | NDArray[Any] | Iterable[Tensor | NDArray[Any]]
 
@@ -64,7 +64,9 @@ class Stream:
                     yield batch
 
     def reordered(self) -> "Stream | None":
-        """The same batches in a random order, if this is a DataLoader that does not shuffle."""
+        """The same batches in a random order, if they are a sequence or come from a sequential DataLoader."""
+        if isinstance(self._items, Sequence):
+            return Stream(ReorderedSequence(self._items), self.dim)
         if is_indexed_loader(self._items) and is_sequential(self._items):
             return Stream(ReorderedLoader(self._items), self.dim)
         return None

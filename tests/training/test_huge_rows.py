@@ -1,5 +1,7 @@
 """A few huge rows decide neither the fit nor the logs, and a far cluster is still fitted."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -123,3 +125,13 @@ def test_noise_that_fills_a_small_space_is_no_shape(dim):
     layer = AtlasAutoencoder(dim, 24, 1)
     layer.initialize(torch.cat([X[:, :dim], noise]))
     assert layer.gate.centres.norm(dim=1).max() < 1.5
+
+
+def test_scattered_rows_attract_nothing_that_is_revived():
+    layer = AtlasAutoencoder(DIM, 24, 1)
+    layer.initialize(X)
+    layer.gate.centres.data[:8] += 10
+    clean = copy.deepcopy(layer)
+    assert layer.revive(with_spikes(X, 50)) == clean.revive(X) == 8
+    assert layer.gate.centres.norm(dim=1).max() < 1.1
+    assert error(layer, HELD_OUT) < 1.5 * error(clean, HELD_OUT)

@@ -1,5 +1,6 @@
 """The order in which rows come does not decide the fit."""
 
+import collections
 import itertools
 
 import pytest
@@ -86,10 +87,17 @@ def test_a_run_that_starts_over_resumes_from_any_step(tmp_path):
         assert same(layer, unbroken) and result.history == expected.history
 
 
-@pytest.mark.parametrize(("batch_size", "repeats"), [(7, 1), (500, 1), (500, 8)])
-def test_steps_that_end_within_a_loaders_first_class_fit_every_class(batch_size, repeats):
+@pytest.mark.parametrize(
+    ("form", "repeats"),
+    [
+        (lambda rows: DataLoader(rows, 7), 1),
+        (lambda rows: DataLoader(rows, 500), 8),
+        (lambda rows: collections.deque(rows.split(500)), 1),
+    ],
+)
+def test_steps_that_end_within_the_first_class_fit_every_class(form, repeats):
     rows = torch.cat([SHUFFLED.repeat(repeats, 1), SHUFFLED.repeat(repeats, 1) + 2])
-    layer, result = trained(DataLoader(rows, batch_size), steps=10)
+    layer, result = trained(form(rows), steps=10)
     assert result.steps == 10 and error(layer, SHUFFLED) < 0.01 and error(layer, SHUFFLED + 2) < 0.01
 
 

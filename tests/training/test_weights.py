@@ -30,6 +30,15 @@ def test_a_layer_that_was_trained_without_initialize_is_trained_on():
     torch.testing.assert_close(layer.state_dict(), before, atol=1e-5, rtol=0)
 
 
+def test_a_pretrained_layer_learns_rows_below_its_frame_and_keeps_its_weights():
+    layer, lower = pretrained(1), X - 0.5 * torch.eye(DIM)[4]
+    before = layer(X)
+    quick(layer, lower, steps=1, lr=1e-9)
+    torch.testing.assert_close(layer(X), before)
+    quick(layer, lower, steps=80, lr=0.02)
+    assert (layer(lower) - lower).square().sum(1).mean() < 0.01
+
+
 def test_a_finished_run_is_loaded_only_into_a_layer_that_loses_nothing(tmp_path):
     start = pretrained(1)
     steps = quick(finished := copy.deepcopy(start), X, checkpoint_dir=tmp_path).steps
