@@ -3,7 +3,7 @@
 A call goes through these files in turn:
 
     api, arguments, settings               check the arguments, and fill in the defaults
-    sources, shuffling, stream_shuffling   cut the data into shuffled windows of rows
+    sources, shuffling, stream_shuffling   cut the data into shuffled chunks of rows
     drift, loaders                         notice a stream that comes in order
     plan                                   gives each step its rows and its learning rate
     loop, step, metrics                    take the steps, revive what is dead, and log

@@ -27,7 +27,7 @@ from fastatlas.training.sources import may_round_coarsely, open_data
 from fastatlas.training.stream import Data
 
 _CHECKPOINT_EVERY = 1000
-_VALIDATION_WINDOW_ROWS = 1 << 14  # a last window holds up to twice as many
+_VALIDATION_CHUNK_ROWS = 1 << 14  # a last chunk holds up to twice as many
 
 
 def train(
@@ -218,12 +218,12 @@ def _isolated(on_log: Callable[[Log], object], layer: AtlasAutoencoder) -> Calla
 
 def _read_validation(validation: Data, layer: AtlasAutoencoder, ranks: Ranks) -> Tensor:
     like = layer.enc_weight.new_empty(0, layer.dim)
-    serving = Serving(like, _VALIDATION_WINDOW_ROWS, sample_rows=0, seed=0, rank=ranks.rank)
+    serving = Serving(like, _VALIDATION_CHUNK_ROWS, sample_rows=0, seed=0, rank=ranks.rank)
     try:
         shuffler = open_data(validation, serving, ranks)
         with ranks.together():
-            window = next(shuffler.windows(0))
-            rows = window.load().part(0, window.n_rows)
+            chunk = next(shuffler.chunks(0))
+            rows = chunk.load().part(0, chunk.n_rows)
         if not any(ranks.each(len(rows))):
             raise ValueError("data must have at least one row, got none")
     except (TypeError, ValueError) as error:

@@ -105,7 +105,7 @@ FORMAT_1_MARKED_ROWS = 256
 
 
 def format_1_mark(rows: Tensor) -> Tensor:
-    """How format 1 knew a window, from its first rows: their mean, and a fixed mixture of them. [2, D]."""
+    """How format 1 knew a chunk, from its first rows: their mean, and a fixed mixture of them. [2, D]."""
     rows = rows.cpu().double()
     mean = rows.sum(0) / max(len(rows), 1)
     mixture = torch.arange(len(rows), device="cpu").double().cos() @ (rows - mean)

@@ -26,7 +26,7 @@ _LOGS_IN_A_RUN = 10
 _LEAST_LOG_STEPS, _MOST_LOG_STEPS = 10, 1000
 # Revival stops when the rate has fallen to this share. Later, a revived chart has too little time to learn.
 _REVIVAL_STOPS_AT = 0.3
-# Huge rows from all over the data are added to the first window, up to this share of it.
+# Huge rows from all over the data are added to the first chunk, up to this share of it.
 _SURVEYED_SHARE = 0.02
 
 
@@ -111,13 +111,13 @@ class Run:
 
     def examine(self, current: Round) -> Tensor:
         """Set `extent` from the round that the plan starts with, and return the rows that it came from."""
-        limit = 2 * self.settings.window_rows
+        limit = 2 * self.settings.chunk_rows
         rows = self.ranks.pooled(self.load(current).part(0, limit), limit)
         if not self.weighs_huge_rows:
             return rows
         self.extent = find_extent(rows, self.layer.chart_dim)
 
-        # A small far cluster may be missing from one window.
+        # A small far cluster may be missing from one chunk.
         room = int(_SURVEYED_SHARE * len(rows))
         missed = rows[:0]
         with self.ranks.together():
@@ -175,7 +175,7 @@ class Run:
                 after_step(Progress(self.step, self.rows, finished, self.history))
 
     def _loss_weights(self, rows: Rows) -> Tensor | None:
-        """The weight [n] of each row of a window, or None if none is huge."""
+        """The weight [n] of each row of a chunk, or None if none is huge."""
         extent = self.extent
         if extent is None or not any(extent.is_huge(block).any() for block in rows.blocks()):
             return None

@@ -1,4 +1,4 @@
-"""Which rows each step takes, and at what share of the rate. All ranks agree on it, a window at a time."""
+"""Which rows each step takes, and at what share of the rate. All ranks agree on it, a chunk at a time."""
 
 import itertools
 import math
@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 
 from fastatlas.training.ranks import Ranks
-from fastatlas.training.shuffling import UNKNOWN, Rows, Shuffler, Window, window_spans
+from fastatlas.training.shuffling import UNKNOWN, Chunk, Rows, Shuffler, chunk_spans
 
 _WARM_UP_SHARE = 1 / 16  # of a run of known length
 _LONGEST_WARM_UP = 100
 _WARM_UP_IF_LENGTH_UNKNOWN = 25
 # With `steps`, a drifting stream may be endless. It is stored for as many rows as the steps take, or for this
-# many windows if that is more. More would see more of a long stream, and take more disk.
-_LEAST_WINDOWS_STORED = 64
+# many chunks if that is more. More would see more of a long stream, and take more disk.
+_LEAST_CHUNKS_STORED = 64
 
 
 def _cosine(done: int, length: int) -> float:
@@ -51,7 +51,7 @@ class Schedule(NamedTuple):
 
 
 class Round(NamedTuple):
-    """The steps on one window of each rank. A rank with fewer rows takes smaller batches, or empty ones."""
+    """The steps on one chunk of each rank. A rank with fewer rows takes smaller batches, or empty ones."""
 
     first: int  # the steps before it
     n_steps: int
@@ -75,7 +75,7 @@ class Round(NamedTuple):
         return self.end == self.schedule.last
 
     def spans(self, done: int) -> list[tuple[int, int]]:
-        """Each rank's part of its window, for the step after `done`."""
+        """Each rank's part of its chunk, for the step after `done`."""
         index = done - self.first
         return [(n * index // self.n_steps, n * (index + 1) // self.n_steps) for n in self.counts]
 
@@ -103,8 +103,8 @@ class Plan:
         except _Drifted:
             most_rows = None
             if self.steps is not None:
-                window_rows = self.shuffler.serving.window_rows
-                most_rows = max(self.steps * self.batch_size, _LEAST_WINDOWS_STORED * window_rows)
+                chunk_rows = self.shuffler.serving.chunk_rows
+                most_rows = max(self.steps * self.batch_size, _LEAST_CHUNKS_STORED * chunk_rows)
         else:
             return
         with self.ranks.together():
@@ -116,7 +116,7 @@ class Plan:
         schedule = Schedule(self._done, self.steps)
         n_rows_so_far = 0
         for epoch in itertools.count():
-            for window, counts, later in self._windows(epoch):
+            for chunk, counts, later in self._chunks(epoch):
                 n_steps = self._steps_for(counts)
                 n_rows_so_far += sum(counts)
                 if epoch == 0 and UNKNOWN not in later:
@@ -126,21 +126,21 @@ class Plan:
                     if schedule.last is None or last < schedule.last:
                         schedule = schedule._replace(data_ends=(self._done, last))
 
-                current = Round(self._done, n_steps, epoch, counts, window.load, schedule)
+                current = Round(self._done, n_steps, epoch, counts, chunk.load, schedule)
                 yield current
                 if current.is_last:
                     return
                 self._done += n_steps
 
-    def _windows(self, epoch: int) -> Iterator[tuple[Window, list[int], list[int]]]:
-        """This rank's windows in one pass, each with every rank's `n_rows` and `n_later`."""
+    def _chunks(self, epoch: int) -> Iterator[tuple[Chunk, list[int], list[int]]]:
+        """This rank's chunks in one pass, each with every rank's `n_rows` and `n_later`."""
         like = self.shuffler.like
-        empty = Window(0, 0, lambda: Rows(like, like.new_empty(0, dtype=torch.int64)))
-        windows = self.shuffler.windows(epoch)
+        empty = Chunk(0, 0, lambda: Rows(like, like.new_empty(0, dtype=torch.int64)))
+        chunks = self.shuffler.chunks(epoch)
         while True:
             with self.ranks.together():
-                window = next(windows, empty)
-            own = torch.tensor([window.n_rows, window.n_later, window.has_drifted], device="cpu")
+                chunk = next(chunks, empty)
+            own = torch.tensor([chunk.n_rows, chunk.n_later, chunk.has_drifted], device="cpu")
             counts, later, drifted = self.ranks.stacked(own).T.tolist()
             if any(drifted):
                 raise _Drifted
@@ -150,7 +150,7 @@ class Plan:
                     if epoch
                     else "data must have at least one row, got none"
                 )
-            yield window, counts, later
+            yield chunk, counts, later
             if not any(later):
                 return
 
@@ -159,8 +159,8 @@ class Plan:
         return -(-max(counts) // self.batch_size)
 
     def _steps_for_the_rest(self, later: list[int]) -> int:
-        window_rows = self.shuffler.serving.window_rows
-        sizes = [[len(span) for span in window_spans(n_rows, window_rows)] for n_rows in later]
+        chunk_rows = self.shuffler.serving.chunk_rows
+        sizes = [[len(span) for span in chunk_spans(n_rows, chunk_rows)] for n_rows in later]
         return sum(self._steps_for(list(counts)) for counts in itertools.zip_longest(*sizes, fillvalue=0))
 
 

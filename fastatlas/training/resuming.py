@@ -51,7 +51,7 @@ def check_data(saved: Checkpoint, data: DataFingerprint, rank: int) -> None:
 
 
 def check_format_1_mark(saved: Checkpoint, name: str, rows: Tensor, rank: int) -> None:
-    """`rows` must be the first of the window that was marked under this `name`."""
+    """`rows` must be the first of the chunk that was marked under this `name`."""
     mark = saved.tensors[f"mark.{name}"][rank]
     gaps = (formats.format_1_mark(rows) - mark).norm(dim=1)
     if (gaps > fingerprints.MODEL_TOLERANCE * mark.norm(dim=1)).any():

@@ -41,14 +41,14 @@ class Settings(NamedTuple):
     entropy_weight: float
 
     @property
-    def window_rows(self) -> int:
+    def chunk_rows(self) -> int:
         """The rows that are shuffled together and then trained on: half the buffer, in whole batches."""
         n_batches = max(self.buffer_rows // (2 * self.batch_size), 1)
         return n_batches * self.batch_size
 
     def serving(self, layer: AtlasAutoencoder, rank: int) -> Serving:
         like = layer.enc_weight.new_empty(0, layer.dim)
-        return Serving(like, self.window_rows, self.sample_rows, self.seed, rank)
+        return Serving(like, self.chunk_rows, self.sample_rows, self.seed, rank)
 
 
 def checked(name: str, value: Any) -> int | float:

@@ -1,7 +1,7 @@
 """Shuffling in bounded memory.
 
-A pass over the data is a series of windows. A window is some rows that are held in a buffer, in random order.
-The windows depend only on the data and the seed. So a run resumes by skipping windows, and a checkpoint need
+A pass over the data is a series of chunks. A chunk is some rows that are held in a buffer, in random order.
+The chunks depend only on the data and the seed. So a run resumes by skipping chunks, and a checkpoint need
 not hold the buffer.
 """
 
@@ -21,7 +21,7 @@ from fastatlas.training.stream import check_values
 
 UNKNOWN = -1
 _BLOCK_ROWS = 64  # neighbours that are read together: more suits a disk, and fewer mixes better
-_LEAST_BLOCKS = 512  # in a window
+_LEAST_BLOCKS = 512  # in a chunk
 # The most values and rows that are searched for far clusters. More finds rarer ones, and delays the start.
 _SURVEY_ELEMENTS = 1 << 26
 _SURVEY_ROWS = 1 << 20
@@ -42,10 +42,10 @@ class Rows(NamedTuple):
             yield self.buffer.index_select(0, indices)
 
 
-class Window(NamedTuple):
+class Chunk(NamedTuple):
     n_rows: int
     n_later: int  # rows that follow in this pass, or UNKNOWN
-    load: Callable[[], Rows]  # valid until the next window is asked for
+    load: Callable[[], Rows]  # valid until the next chunk is asked for
     has_drifted: bool = False  # whether a stream's rows here are unlike its first ones
 
 
@@ -53,20 +53,20 @@ class Serving(NamedTuple):
     """The form in which a shuffler serves its rows, and the seed and rank that decide their order."""
 
     like: Tensor  # [0, D], with the device, dtype and width to serve
-    window_rows: int  # the buffer holds twice as many
+    chunk_rows: int  # the buffer holds twice as many
     sample_rows: int
     seed: int
     rank: int
 
 
-def window_spans(n_rows: int, window_rows: int) -> list[range]:
-    """Cut `n_rows` into windows. The last takes up to twice `window_rows`, so that it is never tiny."""
-    starts = range(0, max(n_rows - window_rows, 1), window_rows)
+def chunk_spans(n_rows: int, chunk_rows: int) -> list[range]:
+    """Cut `n_rows` into chunks. The last takes up to twice `chunk_rows`, so that it is never tiny."""
+    starts = range(0, max(n_rows - chunk_rows, 1), chunk_rows)
     return list(map(range, starts, [*starts[1:], n_rows]))
 
 
 class Shuffler:
-    """Serves one rank's data in windows, whose sizes are those of `window_spans`."""
+    """Serves one rank's data in chunks, whose sizes are those of `chunk_spans`."""
 
     n_rows: int | None = None  # None for a stream
     is_one_shot = False  # whether there can be only one pass
@@ -75,7 +75,7 @@ class Shuffler:
         self.serving = serving
         self.like = serving.like
 
-    def windows(self, epoch: int) -> Iterator[Window]:
+    def chunks(self, epoch: int) -> Iterator[Chunk]:
         raise NotImplementedError
 
     def sample(self) -> Tensor:
@@ -83,7 +83,7 @@ class Shuffler:
         raise NotImplementedError
 
     def survey(self) -> Iterator[Tensor]:
-        """Blocks of rows from all over the data, if that is known and is more than a window."""
+        """Blocks of rows from all over the data, if that is known and is more than a chunk."""
         return iter(())
 
     def stored(self, most_rows: int | None) -> "Shuffler":
@@ -94,12 +94,12 @@ class Shuffler:
         seed = (self.serving.seed, self.serving.rank)
         return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=purpose))
 
-    def _order(self, n_rows: int, epoch: int, window: int) -> Tensor:
-        return torch.from_numpy(self._rng(epoch, window).permutation(n_rows)).to(self.like.device)
+    def _order(self, n_rows: int, epoch: int, chunk: int) -> Tensor:
+        return torch.from_numpy(self._rng(epoch, chunk).permutation(n_rows)).to(self.like.device)
 
 
 class IndexedShuffler(Shuffler):
-    """For rows that can be read in any order. Each window takes blocks of them from all over the data.
+    """For rows that can be read in any order. Each chunk takes blocks of them from all over the data.
 
     `take` maps sorted positions [n] to rows [n, D]. `share` picks this rank's blocks from all of them.
     """
@@ -111,7 +111,7 @@ class IndexedShuffler(Shuffler):
         self.n_rows = n_rows
         self.take = take
         self.share = slice(None)
-        self._buffer = self.like.new_empty(min(2 * serving.window_rows, n_rows), self.like.shape[1])
+        self._buffer = self.like.new_empty(min(2 * serving.chunk_rows, n_rows), self.like.shape[1])
         self._in_buffer = np.empty(0, np.int64)
 
     def identity(self) -> int:
@@ -119,9 +119,9 @@ class IndexedShuffler(Shuffler):
         spread = np.linspace(0, self.n_rows, min(self.n_rows, _BLOCK_ROWS), endpoint=False, dtype=np.int64)
         return hash((self.n_rows, zlib.crc32(self._read(spread).cpu().numpy().tobytes())))
 
-    def windows(self, epoch: int) -> Iterator[Window]:
-        window_rows = self.serving.window_rows
-        block_rows = min(_BLOCK_ROWS, max(min(window_rows, self.n_rows) // _LEAST_BLOCKS, 1))
+    def chunks(self, epoch: int) -> Iterator[Chunk]:
+        chunk_rows = self.serving.chunk_rows
+        block_rows = min(_BLOCK_ROWS, max(min(chunk_rows, self.n_rows) // _LEAST_BLOCKS, 1))
         n_blocks, n_left_over = divmod(self.n_rows, block_rows)
 
         # This order is the same on all ranks. Rows left over at the end form a short block, which comes last.
@@ -139,10 +139,10 @@ class IndexedShuffler(Shuffler):
             if not np.array_equal(positions, self._in_buffer):
                 self._read(positions, into=self._buffer[: len(positions)])
                 self._in_buffer = positions
-            return Rows(self._buffer, self._order(len(span), epoch, span.start // window_rows))
+            return Rows(self._buffer, self._order(len(span), epoch, span.start // chunk_rows))
 
-        for span in window_spans(n_own, window_rows):
-            yield Window(len(span), n_own - span.stop, functools.partial(load, span))
+        for span in chunk_spans(n_own, chunk_rows):
+            yield Chunk(len(span), n_own - span.stop, functools.partial(load, span))
 
     def sample(self) -> Tensor:
         return self._sample

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastatlas.training.drift import DriftWatch
 from fastatlas.training.fingerprints import DataFingerprint
 from fastatlas.training.reservoir import Reservoir
-from fastatlas.training.shuffling import UNKNOWN, IndexedShuffler, Rows, Serving, Shuffler, Window
+from fastatlas.training.shuffling import UNKNOWN, Chunk, IndexedShuffler, Rows, Serving, Shuffler
 from fastatlas.training.stream import Stream
 
 # If the caller wants no sample, this many rows are still kept, to stand in for a drifting stream's past.
@@ -36,21 +36,21 @@ class StreamShuffler(Shuffler):
         self.is_one_shot = stream.is_one_shot
         self.fingerprint = fingerprint
         self.watches_drift = watches_drift
-        self._buffer = self.like.new_empty(2 * serving.window_rows, stream.dim)
+        self._buffer = self.like.new_empty(2 * serving.chunk_rows, stream.dim)
         n_kept = serving.sample_rows or (_ROWS_KEPT_WITHOUT_SAMPLE if watches_drift else 0)
         self._reservoir = Reservoir(n_kept, stream.dim, self._rng()) if n_kept else None
         self._watch: DriftWatch | None = None
 
-        # Where the pass stands, at the latest window.
+        # Where the pass stands, at the latest chunk.
         self._n_entered = 0  # rows that have entered the buffer
         self._held = Rows(self._buffer, self._places()[:0])  # those still in it
         self._unread: Iterable[Tensor] = ()
 
-    def windows(self, epoch: int) -> Iterator[Window]:
-        window_rows = self.serving.window_rows
+    def chunks(self, epoch: int) -> Iterator[Chunk]:
+        chunk_rows = self.serving.chunk_rows
         free = self._places()
         staying = free[:0]
-        n_filled = n_windows = self._n_entered = 0
+        n_filled = n_chunks = self._n_entered = 0
 
         batches = self._batches(self.stream, epoch)
         for batch in batches:
@@ -58,14 +58,12 @@ class StreamShuffler(Shuffler):
                 self._reservoir.add(batch)
             while len(batch):
                 if n_filled == len(free):
-                    has_drifted = epoch == 0 and self._has_drifted(newest=free[-window_rows:])
+                    has_drifted = epoch == 0 and self._has_drifted(newest=free[-chunk_rows:])
                     self._held = Rows(self._buffer, self._places())
                     self._unread = itertools.chain([batch], batches)
-                    free, staying = self._order(len(self._buffer), epoch, n_windows).split(window_rows)
-                    yield Window(
-                        window_rows, UNKNOWN, functools.partial(Rows, self._buffer, free), has_drifted
-                    )
-                    n_filled, n_windows = 0, n_windows + 1
+                    free, staying = self._order(len(self._buffer), epoch, n_chunks).split(chunk_rows)
+                    yield Chunk(chunk_rows, UNKNOWN, functools.partial(Rows, self._buffer, free), has_drifted)
+                    n_filled, n_chunks = 0, n_chunks + 1
                 places = free[n_filled : n_filled + len(batch)]
                 entering, batch = batch[: len(places)], batch[len(places) :]
                 self._buffer.index_copy_(0, places, entering.to(self._buffer))
@@ -75,10 +73,10 @@ class StreamShuffler(Shuffler):
                     self.fingerprint.add(entering)
 
         rest = torch.cat([staying, free[:n_filled]])
-        has_drifted = epoch == 0 and n_windows > 0 and self._has_drifted(newest=rest)
-        self._held = Rows(self._buffer, rest[self._order(len(rest), epoch, n_windows)])
+        has_drifted = epoch == 0 and n_chunks > 0 and self._has_drifted(newest=rest)
+        self._held = Rows(self._buffer, rest[self._order(len(rest), epoch, n_chunks)])
         self._unread = ()
-        yield Window(len(rest), 0, functools.partial(Rows, *self._held), has_drifted)
+        yield Chunk(len(rest), 0, functools.partial(Rows, *self._held), has_drifted)
 
     def sample(self) -> Tensor:
         assert self._reservoir is not None
@@ -115,7 +113,7 @@ class StreamShuffler(Shuffler):
         if not self.watches_drift:
             return False
         if self._watch is None:  # the buffer is full for the first time, in the stream's order
-            self._watch = DriftWatch(self._buffer[: self.serving.window_rows], self._rng())
+            self._watch = DriftWatch(self._buffer[: self.serving.chunk_rows], self._rng())
             # A run with `steps` may never read as far as the drift.
             if self._reordered is not None and self._watch.reaches_further(self._preview(self._reordered)):
                 return True
@@ -139,7 +137,7 @@ class StreamShuffler(Shuffler):
         """
         assert self._reservoir is not None
         n_gone = self._n_entered - len(self._held.order)
-        n_before_drift = max(self._n_entered - self.serving.window_rows, n_gone)
+        n_before_drift = max(self._n_entered - self.serving.chunk_rows, n_gone)
         rows = torch.from_numpy(self._reservoir.rows[self._reservoir.positions < n_before_drift])
         for start in range(0, n_gone, len(rows)) if len(rows) else ():
             yield rows[: n_gone - start]
