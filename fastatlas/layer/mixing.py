@@ -5,11 +5,12 @@ from torch import Tensor, nn
 
 from fastatlas import _checks
 from fastatlas._torch import autocast_dtype
-from fastatlas.layer import gates
+from fastatlas.layer import gates, rounding
 from fastatlas.layer.gates import Route
 from fastatlas.layer.loss import AtlasOutput
 from fastatlas.layer.statistics import ChartsWithStatistics
 from fastatlas.layer.tracker import OverlapTracker
+from fastatlas.layer.untouched import has_values
 from fastatlas.layer.usage import Usage
 from fastatlas.ops import _frame
 from fastatlas.ops._gate import GateResult, from_logits, run_gate
@@ -24,6 +25,14 @@ class GatedCharts(ChartsWithStatistics):
     gate: nn.Module
     top_k: int | None
     backend: str
+
+    def _find_blurring_dtypes(self) -> tuple[torch.dtype, ...]:
+        """Those that blur the charts, or a linear gate that is still in full precision."""
+        dtypes = super()._find_blurring_dtypes()
+        bias = self.gate.bias if isinstance(self.gate, gates.LinearGate) else None
+        if bias is None or not has_values(bias) or bias.element_size() < 4 or not self.initialized:
+            return dtypes
+        return tuple(dict.fromkeys(dtypes + rounding.dtypes_blurring_logits(bias)))
 
     def _run_gate(
         self,

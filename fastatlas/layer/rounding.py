@@ -20,6 +20,8 @@ _LEAST_CHARTS = 4  # fewer are a cluster or an outlier, with no shape to lose
 _CHARTS_CHECKED = 512  # evenly spaced among all; a piece that has none of them goes unnoticed
 _CODE_MARGIN = 4  # a chart's code origin is this many standard deviations of its rows
 _FLOAT32_NOISE = 1e-6
+# Past this rounding error, rows go to charts that are not theirs. Less would keep more gates in float32.
+_MOST_LOGIT_ERROR = 2
 
 
 def blurring_dtypes(row_origin: Tensor, code_origin: Tensor, data_origin: Tensor) -> tuple[torch.dtype, ...]:
@@ -48,6 +50,15 @@ def blurring_dtypes(row_origin: Tensor, code_origin: Tensor, data_origin: Tensor
         return bool((is_blurred & rows_are_finer).any() or is_blurred.sum() > len(places) / 2)
 
     return tuple(dtype for dtype in NARROW_DTYPES if blurs(dtype))
+
+
+def dtypes_blurring_logits(bias: Tensor) -> tuple[torch.dtype, ...]:
+    """The 16-bit dtypes that would mix up the charts of a linear gate with this `bias` [m].
+
+    Between far pieces, such a gate's logits are small differences of large terms. Waits for the device.
+    """
+    largest = float(bias.detach().abs().max())
+    return tuple(dtype for dtype in NARROW_DTYPES if largest * torch.finfo(dtype).eps / 4 > _MOST_LOGIT_ERROR)
 
 
 def refuse_blurring(dtype: torch.dtype) -> None:

@@ -60,3 +60,18 @@ def test_other_layers_are_cast_as_usual(make_rows, n_charts):
     layer = AtlasAutoencoder(x.shape[1], n_charts, 2)
     layer.initialize(x)
     assert {weight.dtype for weight in layer.bfloat16().parameters()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("gap", [0, 10, 30, 300])
+def test_a_cast_keeps_a_linear_gates_pieces_apart(gap, dtype):
+    angle = 2 * torch.pi * torch.rand(4000)
+    x = torch.stack([angle.cos(), angle.sin(), angle.sin() ** 2], 1) + 0.01 * torch.randn(4000, 3)
+    x[2000:, 0] += gap
+    layer, near = AtlasAutoencoder(3, 32, 1, gate="linear").eval(), x[:2000].to(dtype)
+    layer.initialize(x)
+    with torch.no_grad():
+        before = (layer(near.float()) - near).square().sum(1).mean()
+        after = (layer.to(dtype)(near).float() - near).square().sum(1).mean()
+    assert after < before + 0.01  # of a variance of 1.1
+    assert gap or layer.enc_weight.dtype == dtype

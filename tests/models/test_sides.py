@@ -36,8 +36,12 @@ class Layouts(nn.Module):
     ],
     ids=["batch first", "length first", "heads last", "heads first"],
 )
-def test_a_square_batch_in_any_layout(arrange, copies, tmp_path):
+@pytest.mark.parametrize("earlier_length", [None, 1, 3, 5])
+def test_a_square_batch_in_any_layout(arrange, copies, earlier_length, tmp_path):
     model = Layouts(arrange)
+    if earlier_length is not None:  # the layout is measured on the first batch that needs it
+        ids = torch.arange(4 * earlier_length).view(4, -1)
+        assert len(*collect(model, "inner", [(ids, ids != 3)])) == copies * (ids.numel() - 1)
     [shard] = cache_activations(model, "inner", [(SQUARE_IDS, SQUARE)], tmp_path).shards()
     assert torch.equal(shard.token_ids, SQUARE_IDS[SQUARE].repeat_interleave(copies))
     assert torch.equal(shard.rows, model.embed(shard.token_ids))

@@ -160,6 +160,7 @@ def _measure(module: nn.Module, call: Call, rows: Shape) -> _Measurement:
     stayed: list[bool] = []
     for is_decoder in (False,) if call.decoder_tokens is None else (True, False):
         shape = Match(is_decoder, None).tokens(call).shape
+        own_layouts = _fitting_layouts(shape, rows, call.length_first)
         # One token fewer may cut an image's tokens short, and one more may pass the model's last position.
         # A model that pads to a multiple shows only one of the two.
         for change in (-1, 1) if len(shape) == 2 else ():
@@ -168,9 +169,10 @@ def _measure(module: nn.Module, call: Call, rows: Shape) -> _Measurement:
             matches: set[Match] = set()
             for new_rows in outputs:
                 layouts = _fitting_layouts((shape[0], length), new_rows, call.length_first)
-                # If as many heads as sequences leave two layouts, the batch is taken to come first.
-                layouts = [] if new_rows == rows else layouts[:1]
-                matches.update([Match(is_decoder, layout) for layout in layouts] or [_OTHER_INPUT])
+                # Prefer those that fit both lengths. Of these, the batch comes before as many heads.
+                layouts = [layout for layout in layouts if layout in own_layouts] or layouts
+                follows = bool(layouts) and new_rows != rows
+                matches.add(Match(is_decoder, layouts[0]) if follows else _OTHER_INPUT)
             if matches - {_OTHER_INPUT}:
                 return _Measurement(frozenset(matches), False)
             stayed += [rows in outputs] if outputs else []
