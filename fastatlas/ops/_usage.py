@@ -2,9 +2,13 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastatlas.ops._library import Operator, as_rows
+
+_COLUMN_BLOCK = 32
+_LEAST_ROWS_TO_JOIN = 512  # with fewer, the extra calls take longer than they save
 
 
 class IdleCall(NamedTuple):
@@ -16,13 +20,23 @@ class IdleCall(NamedTuple):
     threshold: float  # a weight above this is a use
 
 
+def _largest_in_each_column(rows: Tensor) -> Tensor:
+    """`rows.amax(0)`. On a CPU that is 25 times as slow for the columns beyond a multiple of 32."""
+    n_rows, width = rows.shape
+    if rows.is_cpu and width % _COLUMN_BLOCK and n_rows >= _LEAST_ROWS_TO_JOIN:
+        n_joined = n_rows - n_rows % _COLUMN_BLOCK
+        joined = rows[:n_joined].reshape(-1, _COLUMN_BLOCK * width)  # 32 rows side by side
+        rows = torch.cat([joined.amax(0).view(_COLUMN_BLOCK, width), rows[n_joined:]])
+    return rows.amax(0)
+
+
 def _count_idle_rows(call: IdleCall) -> None:
     idle, weights, indices, mask, threshold = call
     if not weights.numel():
         return
     idle.add_(weights.numel() // weights.shape[-1] if mask is None else mask.sum())
     if indices is None:
-        idle[:-1].masked_fill_(as_rows(weights).amax(0) > threshold, 0)
+        idle[:-1].masked_fill_(_largest_in_each_column(as_rows(weights)) > threshold, 0)
     else:
         unused = (weights <= threshold).view(-1).long()
         idle.scatter_reduce_(0, indices.view(-1), unused, "prod")
