@@ -152,3 +152,38 @@ def mix(x: Tensor, alpha: Tensor, charts: Tensor | None, weights: Sequence[Tenso
     else:
         shape("alpha", alpha, (*leading, alpha.shape[-1]), "[..., k]")
         chart_indices(charts, alpha)
+
+
+def decode_mix(
+    codes: Tensor,
+    alpha: Tensor,
+    charts: Tensor | None,
+    dec_weight: Tensor,
+    dec_bias: Tensor,
+    x: Tensor | None,
+    activation: str,
+) -> None:
+    """The codes and x may have any float dtype."""
+    one_of("decoder_activation", activation, ACTIVATIONS)
+    floats("codes", codes)
+    weighted_rows(alpha, None)
+    floats("dec_weight", dec_weight)
+    floats("dec_bias", dec_bias)
+    for name, value in (("alpha", alpha), ("dec_weight", dec_weight), ("dec_bias", dec_bias)):
+        same_device(name, value, "codes", codes)
+    if dec_bias.dtype != dec_weight.dtype and autocast_dtype(dec_bias) != autocast_dtype(dec_weight):
+        raise TypeError(f"dec_bias must have dec_weight's dtype, {dec_weight.dtype}, got {dec_bias.dtype}")
+    if dec_weight.ndim != 3 or dec_weight.numel() == 0:
+        raise ValueError(f"dec_weight must have a non-empty shape [m, D, h], got {list(dec_weight.shape)}")
+    n_charts, dim, code_dim = dec_weight.shape
+    leading = alpha.shape[:-1]
+    shape("dec_bias", dec_bias, (n_charts, dim), "[m, D]")
+    if charts is None:
+        shape("alpha", alpha, (*leading, n_charts), "[..., m]")
+    else:
+        chart_indices(charts, alpha)
+    shape("codes", codes, (*alpha.shape, code_dim), "[*alpha.shape, h]")
+    if x is not None:
+        floats("x", x)
+        same_device("x", x, "codes", codes)
+        shape("x", x, (*leading, dim), "[..., D]")

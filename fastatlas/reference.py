@@ -10,12 +10,13 @@ from torch import Tensor
 
 from fastatlas import _checks
 from fastatlas._grouped import affine_by_chart
-from fastatlas._torch import at_least_float32, exact_linear
+from fastatlas._torch import at_least_float32, autocast_dtype, exact_linear
 from fastatlas_kernels.interface import NEGLIGIBLE_LOGIT, Weights
 
 __all__ = [
     "atlas_mix",
     "atlas_mix_with_error",
+    "decode_mix",
     "gate",
     "overlap",
     "routed_mix",
@@ -80,6 +81,18 @@ def _routed_outputs(
     """The same for only each row's `charts`: [..., k, D]. The origins are those of a layer's `Frame`."""
     codes = affine_by_chart(x[..., None, :], charts, weights.enc_weight, weights.enc_bias, row_origin)
     y = affine_by_chart(torch.relu(codes), charts, weights.dec_weight, weights.dec_bias, code_origin)
+    return torch.relu(y) if activation == "relu" else y
+
+
+def _decode(
+    codes: Tensor, charts: Tensor | None, dec_weight: Tensor, dec_bias: Tensor, activation: str
+) -> Tensor:
+    """y_i = relu(Wd_i xi_i + bd_i) for every chart, [..., m, D], or for each row's `charts`, [..., k, D]."""
+    if charts is None:
+        y = torch.einsum("...md,mDd->...mD", codes.to(autocast_dtype(dec_weight)), dec_weight)
+        y = y + dec_bias.to(y.dtype)
+    else:
+        y = affine_by_chart(codes, charts, dec_weight, dec_bias, None)
     return torch.relu(y) if activation == "relu" else y
 
 
@@ -162,6 +175,22 @@ def routed_mix_with_error(
     _checks.mix(x, alpha, charts, weights, decoder_activation)
     y = _routed_outputs(x, charts, weights, decoder_activation)
     return _recombine(alpha, y), _chart_error(x, alpha, y)
+
+
+def decode_mix(
+    codes: Tensor,
+    alpha: Tensor,
+    dec_weight: Tensor,
+    dec_bias: Tensor,
+    *,
+    charts: Tensor | None = None,
+    x: Tensor | None = None,
+    decoder_activation: str = "relu",
+) -> tuple[Tensor, Tensor | None]:
+    """Decode each chart's codes and mix the results by alpha. With x, also each row's chart error."""
+    _checks.decode_mix(codes, alpha, charts, dec_weight, dec_bias, x, decoder_activation)
+    y = _decode(codes, charts, dec_weight, dec_bias, decoder_activation)
+    return _recombine(alpha, y), None if x is None else _chart_error(x, alpha, y)
 
 
 def top_features(
