@@ -12,7 +12,7 @@ import functools
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -23,6 +23,11 @@ TABLE_PATH = Path(__file__).with_name("tiles.json")
 MIN_DOT = 16  # the shortest side that tl.dot takes
 # Up to here a forward pass only streams the weights, and wants narrow tiles to spread them over the GPU.
 FEW_ROWS = 32
+# Turing cards, such as the T4. Triton leaves their tensor cores unused, so a dot is float32 multiply-adds.
+TURING = "sm_75"
+# Cards with `tcgen05` matrix instructions, such as the B200. Triton's code for those has raced, in 3.6 and in
+# 3.7 (triton-lang/triton#9871 and #10590). So we ask for sm_89's instructions, which these cards also have.
+TCGEN05_CARDS = ("sm_10", "sm_11")  # the starts of their names
 
 
 class Problem(NamedTuple):
@@ -38,6 +43,7 @@ class Problem(NamedTuple):
     with_error: bool
     half: bool  # float16 or bfloat16
     precision: str  # of float32 dots
+    given_codes: bool = False  # the caller made the codes: no encoders, and no ReLU before the decoders
 
 
 class Tile(NamedTuple):
@@ -56,8 +62,10 @@ class Tile(NamedTuple):
     programs: int = 1  # the grid that fills the GPU: work is split further only to reach it
 
     @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+    def options(self) -> dict[str, object]:
+        """The compiler's options. Every launch must pass them."""
+        target = {"arch": "sm89"} if architecture().startswith(TCGEN05_CARDS) else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True, **target}
 
 
 def cdiv(total: int, step: int) -> int:
@@ -96,17 +104,33 @@ def architecture() -> str:
     return "default" if INTERPRETED else _architecture(triton.runtime.driver.active.get_current_device())
 
 
+def has_nvidia_tensor_cores() -> bool:
+    """Whether the current device is an NVIDIA card whose dots take TF32 and bfloat16."""
+    return architecture().startswith("sm_") and architecture() != TURING
+
+
 def dot_precision(dtype: torch.dtype) -> str:
     """TF32 only where torch's own float32 matmul would use it."""
     if dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision != "tf32":
         return "ieee"
-    return "tf32" if architecture().startswith(("sm_", "gfx942")) else "ieee"
+    return "tf32" if has_nvidia_tensor_cores() or architecture() == "gfx942" else "ieee"
+
+
+def _float_tiles_for_every_dtype(entries: dict[str, Any]) -> dict[str, Any]:
+    """Without tensor cores, a float16 dot takes as many registers as a float32 one."""
+    floats = {key: fields for key, fields in entries.items() if " half" not in key}
+    return floats | {key.replace(" float", " half"): fields for key, fields in floats.items()}
 
 
 def read_table(path: Path, arch: str) -> dict[str, Tile]:
     """The default tiles fit sm_89's shared memory. Every AMD card starts from gfx942's, which fit 64 KiB."""
     tables = json.loads(path.read_text(encoding="utf-8"))
-    entries = tables["default"] | (tables["gfx942"] if arch.startswith("gfx") else {}) | tables.get(arch, {})
+    entries = tables["default"]
+    if arch.startswith("gfx"):
+        entries |= tables["gfx942"]
+    if arch == TURING:
+        entries = _float_tiles_for_every_dtype(entries)
+    entries |= tables.get(arch, {})
     return {key: Tile(**fields) for key, fields in entries.items()}
 
 
