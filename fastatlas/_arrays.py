@@ -8,6 +8,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
+from fastatlas._torch import to_float64
+
 
 def is_table(data: object) -> bool:
     return hasattr(data, "__array__") or sparse.issparse(data)
@@ -55,6 +57,6 @@ def as_tensor(rows: Any) -> Tensor:
     """Some rows of a table: in float32 if that holds them exactly, and otherwise in float64."""
     if isinstance(rows, Tensor):
         narrow = rows.element_size() <= (4 if rows.is_floating_point() else 2)
-        return rows.float() if narrow or rows.is_mps else rows.double()
+        return rows.float() if narrow else to_float64(rows)
     rows = cast(Any, rows).toarray() if sparse.issparse(rows) else rows
     return torch.from_numpy(np.array(rows, np.float32 if np.can_cast(rows.dtype, np.float32) else np.float64))

@@ -8,13 +8,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, overrides
 from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PLAIN = {Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype}
 _CPU_MATMUL: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+# The functions and methods that the TF32 setting reaches, without their underscores.
+_MATRIX_PRODUCTS = {"matmul", "rmatmul", "mm", "bmm", "mv", "addmm", "addbmm", "baddbmm", "addmv"}
+_MATRIX_PRODUCTS |= {"linear", "bilinear", "einsum", "tensordot", "inner", "cdist"}
 
 any_requires_grad = torch._C._any_requires_grad  # takes any arguments, and looks at the tensors among them
 below_autograd = torch._C._AutoDispatchBelowAutograd  # a context in which operators skip their derivative
@@ -89,6 +93,36 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = True
 
 
+# Devices
+
+
+@constant_when_compiled
+def has_float64(device: torch.device) -> bool:
+    """Whether `device` can hold float64. Apple's MPS cannot, and nor can some other accelerators."""
+    if device.type in ("cpu", "cuda", "meta", "mps"):
+        return device.type != "mps"
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where float64 work for `device` is done: on it if it can be, and otherwise on the CPU."""
+    return device if has_float64(device) else torch.device("cpu")
+
+
+def to_float64(tensor: Tensor) -> Tensor:
+    """`tensor.double()`, on its `float64_device`."""
+    return tensor.to(float64_device(tensor.device)).double()
+
+
+def median(values: Tensor, dim: int) -> Tensor:
+    """`values.median(dim).values`, by way of the CPU, since in deterministic mode CUDA refuses it."""
+    return values.cpu().median(dim).values.to(values.device)
+
+
 # Precision
 
 
@@ -121,10 +155,49 @@ def _matmuls_round() -> bool:
 def exact_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`rows @ weight.T + bias` to all the digits of their dtype, whatever autocast and TF32 are set to."""
     with without_autocast(rows.device):
-        if rows.dtype != torch.float32 or rows.is_mps or not _matmuls_round():
+        if rows.dtype != torch.float32 or not _matmuls_round() or not has_float64(rows.device):
             return torch.nn.functional.linear(rows, weight, bias)
         wide_bias = None if bias is None else bias.double()
         return torch.nn.functional.linear(rows.double(), weight.double(), wide_bias).float()
+
+
+class _MatmulsInFloat64(TorchFunctionMode):
+    """Computes each float32 matrix product in float64, which no setting rounds."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        if name.strip("_") not in _MATRIX_PRODUCTS:
+            return function(*args, **kwargs)
+        tensors = [value for value in _pytree.tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
+        if not all(tensor.dtype == torch.float32 and has_float64(tensor.device) for tensor in tensors):
+            return function(*args, **kwargs)
+
+        wide_args, wide_kwargs = _pytree.tree_map_only(Tensor, Tensor.double, (args, kwargs))
+        result = function(*wide_args, **wide_kwargs)
+        is_in_place = name.endswith("_") and not name.startswith("_")
+        target = args[0] if is_in_place else kwargs.get("out")
+        return result.float() if target is None else target.resize_as_(result.float()).copy_(result)
+
+
+def _is_without_tf32() -> bool:
+    return isinstance(overrides._get_current_function_mode(), _MatmulsInFloat64)
+
+
+def without_tf32() -> contextlib.AbstractContextManager[object]:
+    """For work on distances, which are small differences of products, and decide which chart a row is in.
+
+    In the block, torch's float32 matmuls keep all their digits. Its TF32 setting is never touched: that is
+    shared by all threads, and writing back the value that was read can stop it from following its parent.
+    """
+    if _matmuls_round() and not _is_without_tf32():
+        return _MatmulsInFloat64()
+    return contextlib.nullcontext()
+
+
+def with_callers_precision() -> contextlib.AbstractContextManager[object]:
+    """Lifts `without_tf32` for the block, in which the user's own code runs."""
+    return overrides._pop_mode_temporarily() if _is_without_tf32() else contextlib.nullcontext()
 
 
 class MatmulPrecision(NamedTuple):
@@ -156,10 +229,3 @@ class MatmulPrecision(NamedTuple):
             yield
         finally:
             before._set()
-
-
-def without_tf32() -> contextlib.AbstractContextManager[None]:
-    """For work on distances, which are small differences of products, and decide which chart a row is in."""
-    if not _matmuls_round():
-        return contextlib.nullcontext()
-    return MatmulPrecision(MatmulPrecision.current().overall and "highest", "ieee", "ieee").applied()

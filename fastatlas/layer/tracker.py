@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fastatlas import _checks
+from fastatlas._torch import float64_device
 from fastatlas.layer.full_precision import refuse_rounded
 from fastatlas.layer.ranks import mean_over
 from fastatlas.layer.staleness import Snapshot
@@ -39,7 +40,8 @@ class OverlapTracker(nn.Module):
         momentum: the share of W that is replaced by every 256 rows, or every 4 * m rows if that is more.
             How the rows are split into batches does not matter. None forgets nothing.
         backend: as in `ops.overlap`.
-        device: where W starts. It moves to the device of the weights that it is given.
+        device: where W starts. It moves to the device of the weights that it is given. If that device
+            has no float64, as with Apple's MPS, W stays on the CPU, and each update waits for the device.
 
     Example:
         >>> tracker = OverlapTracker(n_charts=2)
@@ -66,6 +68,7 @@ class OverlapTracker(nn.Module):
         check_momentum("momentum", momentum)
         self.n_charts, self.backend = int(n_charts), backend
         self.momentum = None if momentum is None else float(momentum)
+        device = float64_device(torch.empty(0, device=device).device)
         # Not buffers: DDP would copy rank 0's over every other rank's, and a cast would round them.
         self._sums = torch.zeros(self.n_charts, self.n_charts, dtype=torch.float64, device=device)
         # Row i of the sums is that of the true total, times gains[i]. `ops/_track.py` says why.
@@ -100,6 +103,10 @@ class OverlapTracker(nn.Module):
         self._load_placeholder()
         if alpha.device != self._sums.device:  # FSDP moves a model's parameters and buffers, and nothing else
             self._move(alpha.device)
+            home = self._sums.device
+            alpha = alpha.detach().to(home)
+            mask = None if mask is None else mask.to(home)
+            charts = None if charts is None else charts.to(home)
         if not torch.compiler.is_compiling() and self._snapshot is not None:
             self._clear_if_stale()
         call = TrackCall(
@@ -227,6 +234,7 @@ class OverlapTracker(nn.Module):
         with LOCK, torch.inference_mode(self._sums.is_inference()):
             if self._snapshot is not None:
                 stale = self._snapshot.is_outdated_by(self._current_snapshot())
+                stale = stale.cpu() if self._sums.is_cpu else stale
                 self._sums.mul_(~stale)
                 self._count.mul_(~stale)
                 self._snapshot = None
@@ -300,6 +308,8 @@ class OverlapTracker(nn.Module):
             self._discard()
 
     def _move(self, device: torch.device) -> None:
+        device = float64_device(device)
+
         def moved(tensor: Tensor, initial: float) -> Tensor:
             if tensor.is_meta:
                 return tensor.new_full(tensor.shape, initial, device=device)
@@ -310,5 +320,5 @@ class OverlapTracker(nn.Module):
         self._count = moved(self._count, 0)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._move(fn(self.count.new_empty(0)).device)
+        self._move(fn(self.count.new_empty(0, dtype=torch.float32)).device)
         return self

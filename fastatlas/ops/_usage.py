@@ -38,8 +38,10 @@ def _count_idle_rows(call: IdleCall) -> None:
     if indices is None:
         idle[:-1].masked_fill_(_largest_in_each_column(as_rows(weights)) > threshold, 0)
     else:
-        unused = (weights <= threshold).view(-1).long()
-        idle.scatter_reduce_(0, indices.view(-1), unused, "prod")
+        # One product by 0 or 1 for each weight would do, but in deterministic mode CUDA refuses that.
+        largest = weights.new_zeros(len(idle), dtype=torch.float32)
+        largest.scatter_reduce_(0, indices.view(-1), (weights > threshold).view(-1).float(), "amax")
+        idle.masked_fill_(largest > 0, 0)
 
 
 # An operator, since a compiled graph may change no state inside a checkpoint in any other way.

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib
-import importlib.util
 from types import ModuleType
 
 import torch
@@ -13,10 +12,21 @@ _ISAS = ("avx512", "avx2", "baseline")  # widest first
 
 @functools.cache
 def available_isas() -> tuple[str, ...]:
-    """The builds that exist and can run here, widest first. Like torch, this obeys ATEN_CPU_CAPABILITY."""
+    """The builds that load and can run here, widest first. Like torch, this obeys ATEN_CPU_CAPABILITY."""
     capability = torch.backends.cpu.get_cpu_capability().lower()
     runnable = _ISAS[_ISAS.index(capability) if capability in _ISAS else -1 :]
-    return tuple(isa for isa in runnable if importlib.util.find_spec(f"{__package__}._{isa}"))
+    return tuple(isa for isa in runnable if why_unusable(isa) is None)
+
+
+def why_unusable(isa: str) -> str | None:
+    """Why a build cannot be loaded, with the cure. None if it can."""
+    try:
+        _load(isa)
+    except ModuleNotFoundError:
+        return "the C++ kernels were not built (reinstall with g++ or clang++)"
+    except ImportError as error:  # as when it needs a newer libstdc++ than Python runs with
+        return f"the C++ kernels do not load (reinstall in this environment): {error}"
+    return None
 
 
 def default_isa() -> str | None:
