@@ -10,6 +10,7 @@
 The other files serve those:
 
     gates, dictionary, tracker, loss            its submodules, and its loss
+    curved                                      the decoders' hidden layer, if they have one
     initialization, huge_rows                   placing the charts on a sample
     revival, usage, optimizers                  finding dead charts and features, and moving them
     pretrained, checkpoint, formats, hub        saving and loading

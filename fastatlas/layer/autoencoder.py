@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fastatlas import _checks
 from fastatlas._torch import exporting, transforming
 from fastatlas.geometry import Cover
-from fastatlas.layer import formats, initialization, rendezvous, revival
+from fastatlas.layer import curved, formats, initialization, rendezvous, revival
 from fastatlas.layer.dictionary import Dictionary, check_sizes
 from fastatlas.layer.gates import BUILT_IN
 from fastatlas.layer.loss import AtlasOutput, NonNegativeOutput
@@ -25,6 +25,7 @@ class AtlasAutoencoder(GatedCharts, PretrainedMixin):
         dim: D, the width of a row.
         n_charts: m.
         chart_dim: d, the width of a chart's coordinates.
+        hidden_dim: make the charts curved, by a hidden layer of this width in each decoder.
         gate: "distance" (trainable centres), "linear", or a module from [..., D] to logits [..., m].
         decoder_activation: "relu" or "identity".
         top_k: keep only each row's k largest weights, renormalised, and pay for only those charts.
@@ -50,6 +51,7 @@ class AtlasAutoencoder(GatedCharts, PretrainedMixin):
         n_charts: int,
         chart_dim: int,
         *,
+        hidden_dim: int | None = None,
         gate: str | nn.Module = "distance",
         decoder_activation: str = "relu",
         top_k: int | None = None,
@@ -61,7 +63,7 @@ class AtlasAutoencoder(GatedCharts, PretrainedMixin):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, n_charts, chart_dim, decoder_activation, device, dtype)
+        super().__init__(dim, n_charts, chart_dim, hidden_dim, decoder_activation, device, dtype)
         _checks.top_k(top_k, n_charts)
         check_sizes(n_features, feature_k)
         _checks.one_of("backend", backend, BACKENDS)
@@ -231,12 +233,14 @@ class AtlasAutoencoder(GatedCharts, PretrainedMixin):
     def initialize(self, sample: Tensor, *, seed: int = 0, cover: Cover | None = None) -> None:
         """Set the frame from a sample, and place the gate and the charts on it. This replaces the weights.
 
-        A custom gate is left as it is, and each chart goes where that gate sends rows. The tracker is reset.
+        A custom gate is left as it is, and each chart goes where that gate sends rows. Curved charts start
+        flat. The tracker is reset.
+
         If DDP holds the layer, every rank must call this. They all get one layer, from their samples joined.
 
         Args:
             sample: [..., D], at least `n_charts` rows of the layer's input.
-            seed: for k-means, and for the features.
+            seed: for k-means, the hidden layers and the features.
             cover: a built-in gate's centres, temperature and offsets, in the data's units. It skips k-means.
 
         Example:
@@ -247,6 +251,8 @@ class AtlasAutoencoder(GatedCharts, PretrainedMixin):
         sample, (seed, cover), group = rendezvous.agree(self, "initialize", sample, (seed, cover))
         relu = self.decoder_activation == "relu"
         state = initialization.place(sample, self.gate, self.n_charts, self.chart_dim, relu, seed, cover)
+        if self.hidden_dim is not None:
+            state = curved.starting_flat(state, self.hidden_dim, torch.Generator().manual_seed(seed))
         for name, value in state.items():
             getattr(self, name).copy_(value)
         if self.dictionary is not None:

@@ -16,7 +16,7 @@ from fastatlas._torch import (
     is_sharded,
     without_autocast,
 )
-from fastatlas.layer import rounding
+from fastatlas.layer import curved, rounding
 from fastatlas.layer.full_precision import FullPrecisionBuffers, refuse_rounded
 from fastatlas.layer.gates import reset_affine
 from fastatlas.layer.untouched import RandomlyInitialized, has_values
@@ -38,6 +38,9 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
     row_origin: Tensor
     code_origin: Tensor
 
+    # Only curved charts have `hidden_weight` and `hidden_bias`. Older pickles get this default.
+    hidden_dim: int | None = None
+
     # What is known of the frame's values, so that a training step need not wait for the device.
     _may_be_identity = True  # False once this module has set or loaded a frame
     _found_identity: bool | None = None  # None until a training step has looked
@@ -48,6 +51,7 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
         dim: int,
         n_charts: int,
         chart_dim: int,
+        hidden_dim: int | None,
         decoder_activation: str,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
@@ -55,10 +59,13 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
         super().__init__()
         for name, size in (("dim", dim), ("n_charts", n_charts), ("chart_dim", chart_dim)):
             _checks.positive_int(name, size)
+        if hidden_dim is not None:
+            _checks.positive_int("hidden_dim", hidden_dim)
         _checks.one_of("decoder_activation", decoder_activation, _checks.ACTIVATIONS)
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype must be a floating-point dtype, got {dtype!r}")
         self.dim, self.n_charts, self.chart_dim = int(dim), int(n_charts), int(chart_dim)
+        self.hidden_dim = None if hidden_dim is None else int(hidden_dim)
         self.decoder_activation = decoder_activation
 
         def parameter(*shape: int) -> nn.Parameter:
@@ -66,8 +73,11 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
 
         self.enc_weight = parameter(n_charts, chart_dim, dim)
         self.enc_bias = parameter(n_charts, chart_dim)
-        self.dec_weight = parameter(n_charts, dim, chart_dim)
+        self.dec_weight = parameter(n_charts, dim, chart_dim + (hidden_dim or 0))
         self.dec_bias = parameter(n_charts, dim)
+        if hidden_dim is not None:
+            self.hidden_weight = parameter(n_charts, hidden_dim, chart_dim)
+            self.hidden_bias = parameter(n_charts, hidden_dim)
         frame_shapes = {
             "shift": (self.dim,),
             "centre": (self.dim,),
@@ -81,6 +91,8 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
     def _reset_charts(self) -> None:
         reset_affine(self.enc_weight, self.enc_bias)
         reset_affine(self.dec_weight, self.dec_bias)
+        if self.hidden_dim is not None:
+            reset_affine(self.hidden_weight, self.hidden_bias)
         self._reset_frame()
         self._mark_as_random()
 
@@ -206,13 +218,16 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
             (torch.Size([100, 8, 2]), torch.Size([100, 2]))
         """
         self._check_input("x", x, self.dim)
-        rows = _frame.enter(x, self.shift, self.scale)
+        charts = None if chart is None else _chart_indices(chart, "x", x, self.n_charts)
         with self._without_blurring(x):
-            if chart is not None:
-                charts = _chart_indices(chart, "x", x, self.n_charts)
-                return affine_by_chart(rows, charts, self.enc_weight, self.enc_bias, self.row_origin).relu()
-            weight, bias = _frame.fold(self.enc_weight, self.enc_bias, self.row_origin)
-            codes = nn.functional.linear(rows.to(weight.dtype), weight.flatten(0, 1), bias.flatten())
+            return self._encoded(_frame.enter(x, self.shift, self.scale), charts)
+
+    def _encoded(self, rows: Tensor, charts: Tensor | None) -> Tensor:
+        """`encode`, for `rows` that are already in the frame."""
+        if charts is not None:
+            return affine_by_chart(rows, charts, self.enc_weight, self.enc_bias, self.row_origin).relu()
+        weight, bias = _frame.fold(self.enc_weight, self.enc_bias, self.row_origin)
+        codes = nn.functional.linear(rows.to(weight.dtype), weight.flatten(0, 1), bias.flatten())
         return torch.unflatten(codes.relu(), -1, (self.n_charts, self.chart_dim))
 
     def decode(self, coordinates: Tensor, chart: int | Tensor) -> Tensor:
@@ -236,8 +251,34 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
 
     def _decoded(self, coordinates: Tensor, charts: Tensor) -> Tensor:
         with self._without_blurring(coordinates):
-            rows = affine_by_chart(coordinates, charts, self.dec_weight, self.dec_bias, self.code_origin)
+            inputs = self._decoder_inputs(coordinates, charts)
+            rows = affine_by_chart(inputs, charts, self.dec_weight, self.dec_bias, None)
         return rows.relu() if self.decoder_activation == "relu" else rows
+
+    def _decoder_inputs(self, coordinates: Tensor, charts: Tensor | None) -> Tensor:
+        """What the decoders read of `coordinates` [..., d] in `charts`, or of [..., m, d] in every chart."""
+        origins = self.code_origin if charts is None else nn.functional.embedding(charts, self.code_origin)
+        centred = coordinates - origins
+        if self.hidden_dim is None:
+            return centred
+        return curved.with_hidden_units(centred, charts, self.hidden_weight, self.hidden_bias)
+
+    def _decoded_origins(self) -> Tensor:
+        """[m, D], in the frame: what each decoder makes of its coordinates' origin."""
+        places = self.dec_bias
+        if self.hidden_dim is not None:
+            hidden_part = self.dec_weight[:, :, self.chart_dim :]
+            places = places + (hidden_part * self.hidden_bias.relu()[:, None]).sum(2)
+        return places.relu() if self.decoder_activation == "relu" else places
+
+    def _tangents(self, charts: Tensor) -> Tensor:
+        """[..., D, d], in float32: the Jacobians of the decoders `charts` [...] at their origins."""
+        weight = self.dec_weight[charts].float()
+        if self.hidden_dim is None:
+            return weight
+        flat_part, hidden_part = weight.split([self.chart_dim, self.hidden_dim], -1)
+        is_active = self.hidden_bias[charts] > 0
+        return flat_part + hidden_part @ (self.hidden_weight[charts].float() * is_active[..., None])
 
     def steer(self, x: Tensor, chart: int | Tensor, coordinates: Tensor) -> Tensor:
         """Move rows within a chart, keeping the part of them that the chart doesn't explain.

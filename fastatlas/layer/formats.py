@@ -30,12 +30,15 @@ _FORMAT_2 = (
     "track_overlap",
     "overlap_momentum",
 )
-FIELDS = {1: _FORMAT_1, 2: _FORMAT_2}
+_FORMAT_3 = (*_FORMAT_2, "hidden_dim")
+FIELDS = {1: _FORMAT_1, 2: _FORMAT_2, 3: _FORMAT_3}
 LATEST = max(FIELDS)
 
 
 def oldest_format_for(arguments: Mapping[str, Any], tensor_names: Collection[str]) -> int:
     """The oldest format that holds this layer, so that older releases open whatever they can run."""
+    if arguments["hidden_dim"] is not None:
+        return 3
     has_offsets = arguments["gate"] == "distance" and "gate.offsets" in tensor_names
     if arguments["n_features"] is not None or has_offsets:
         return 2

@@ -13,6 +13,7 @@ from fastatlas.layer.tracker import OverlapTracker
 from fastatlas.layer.untouched import has_values
 from fastatlas.layer.usage import Usage
 from fastatlas.ops import _frame
+from fastatlas.ops._decode_mix import mix_codes
 from fastatlas.ops._gate import GateResult, from_logits, run_gate
 from fastatlas.ops._inference import try_in_one_call
 from fastatlas.ops._mix import mix
@@ -76,7 +77,8 @@ class GatedCharts(ChartsWithStatistics):
             x = x.to(dtype)
         frame = Frame(mask, self.shift, self.scale, self.row_origin, self.code_origin, dtype)
 
-        if not in_detail and tracker is None and usage is None:
+        is_flat = self.hidden_dim is None
+        if is_flat and not in_detail and tracker is None and usage is None:
             mixed = self._try_in_one_call(x, weights, frame)
             if mixed is not None:
                 return mixed.to(result_dtype) if too_coarse else mixed, None
@@ -88,9 +90,12 @@ class GatedCharts(ChartsWithStatistics):
 
         activation, backend = self.decoder_activation, self.backend
         with self._without_blurring(x):
-            mixed, error = mix(
-                x, alpha, charts, weights, activation, backend, with_error=in_detail, frame=frame
-            )
+            if is_flat:
+                mixed, error = mix(
+                    x, alpha, charts, weights, activation, backend, with_error=in_detail, frame=frame
+                )
+            else:
+                mixed, error = self._mix_curved(x, alpha, charts, in_detail, frame)
         if too_coarse:
             mixed = mixed.to(result_dtype)
 
@@ -99,6 +104,27 @@ class GatedCharts(ChartsWithStatistics):
         if error is None or routing.entropy is None:
             return mixed, None
         return mixed, AtlasOutput(mixed, alpha, error, routing.entropy, mask, charts)
+
+    def _mix_curved(
+        self, x: Tensor, alpha: Tensor, charts: Tensor | None, with_error: bool, frame: Frame
+    ) -> tuple[Tensor, Tensor | None]:
+        """x_hat and the chart error. Plain PyTorch runs all but the decoders: its outputs are narrow."""
+        rows = _frame.enter(x, frame.shift, frame.scale, frame.mask)
+        if charts is not None:
+            rows = rows[..., None, :]  # one row for all k of its charts
+        codes = self._decoder_inputs(self._encoded(rows, charts), charts)
+        return mix_codes(
+            codes,
+            alpha,
+            charts,
+            self.dec_weight,
+            self.dec_bias,
+            self.decoder_activation,
+            self.backend,
+            x=x,
+            with_error=with_error,
+            frame=frame,
+        )
 
     def _try_in_one_call(self, x: Tensor, weights: Weights, frame: Frame) -> Tensor | None:
         """The charts' mix from a single C++ call, or None where that does not apply."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastatlas._torch import evaluating, without_autocast, without_tf32
 from fastatlas.geometry import gated_charts, row_blocks, squared_distances
-from fastatlas.layer import gates, optimizers
+from fastatlas.layer import curved, gates, optimizers
 from fastatlas.layer.dictionary import ENCODER_GAIN
 from fastatlas.layer.huge_rows import find_extent
 from fastatlas.layer.initialization import chart_state
@@ -207,7 +207,10 @@ def _revive_charts(
 
     local_charts = gated_charts(rows, alpha_of, len(dead), layer.chart_dim)
     centre_in_frame = (layer.centre - layer.shift) / layer.scale
-    _replace(layer, dead, chart_state(local_charts, centre_in_frame), optimizer)
+    state = chart_state(local_charts, centre_in_frame)
+    if layer.hidden_dim is not None:
+        state = curved.starting_flat(state, layer.hidden_dim, generator)
+    _replace(layer, dead, state, optimizer)
     layer._chart_usage.restart(dead)
     layer._note_new_frame()
     return len(dead)

@@ -79,7 +79,10 @@ def formula(layer, x, least_top_k=1):
     x_hat, error = 0, 0
     for i in range(layer.n_charts):
         code = torch.relu((framed - p["row_origin"][i]) @ p["enc_weight"][i].T + p["enc_bias"][i])
-        y = (code - p["code_origin"][i]) @ p["dec_weight"][i].T + p["dec_bias"][i]
+        code = code - p["code_origin"][i]
+        if layer.hidden_dim is not None:
+            code = torch.cat([code, torch.relu(code @ p["hidden_weight"][i].T + p["hidden_bias"][i])], -1)
+        y = code @ p["dec_weight"][i].T + p["dec_bias"][i]
         y = (y.relu() if layer.decoder_activation == "relu" else y) * p["scale"] + p["shift"]
         x_hat = x_hat + alpha[..., i, None] * y
         error = error + alpha[..., i] * (y - x).square().sum(-1)

@@ -93,7 +93,7 @@ def test_a_missing_file(folder, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3, "dim": None}, "format_version 3.*Upgrade"),
+        ({"format_version": 4, "dim": None}, "format_version 4.*Upgrade"),
         ({"format_version": "1"}, "format_version.*positive integer"),
         ({"library_name": "other"}, "no fastatlas config"),
         ({"n_charts": 10**6}, r"'enc_weight'.*\[1000000, 2, 6\], got \[5, 2, 6\]"),
