@@ -5,7 +5,7 @@ Much of this needs private names of torch, so look here first when a new version
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, overrides
@@ -198,34 +198,3 @@ def without_tf32() -> contextlib.AbstractContextManager[object]:
 def with_callers_precision() -> contextlib.AbstractContextManager[object]:
     """Lifts `without_tf32` for the block, in which the user's own code runs."""
     return overrides._pop_mode_temporarily() if _is_without_tf32() else contextlib.nullcontext()
-
-
-class MatmulPrecision(NamedTuple):
-    """torch's settings for float32 matmuls, which it keeps twice: in its older form and in its newer."""
-
-    overall: str | None  # None once the newer form has been set to something else
-    cuda: str
-    cpu: str
-
-    @classmethod
-    def current(cls) -> Self:
-        try:
-            overall = torch.get_float32_matmul_precision()
-        except RuntimeError:
-            overall = None
-        return cls(overall, torch.backends.cuda.matmul.fp32_precision, _CPU_MATMUL.fp32_precision)
-
-    def _set(self) -> None:
-        if self.overall is not None:
-            torch.set_float32_matmul_precision(self.overall)
-        torch.backends.cuda.matmul.fp32_precision, _CPU_MATMUL.fp32_precision = self.cuda, self.cpu
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        """For the block, and for all threads: torch has no other way."""
-        before = self.current()
-        self._set()
-        try:
-            yield
-        finally:
-            before._set()

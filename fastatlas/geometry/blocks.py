@@ -5,13 +5,21 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-BLOCK_ELEMENTS = 1 << 20  # of a temporary: small enough to stay in cache, large enough to hide overheads
+# The elements of a temporary. On a CPU it stays in the cache, and is still large enough to hide overheads.
+BLOCK_ELEMENTS = 1 << 20
+# An accelerator needs thousands of rows to fill it, and to repay a launch. More would only take its memory.
+_ACCELERATOR_BLOCK_ELEMENTS = 1 << 25
 _PATCH_ELEMENTS = 1 << 23  # of gathered neighbours: 32 MB, which only very wide rows reach
 
 
+def block_elements(device: torch.device) -> int:
+    """How many elements a temporary on `device` should have."""
+    return BLOCK_ELEMENTS if device.type == "cpu" else _ACCELERATOR_BLOCK_ELEMENTS
+
+
 def row_blocks(rows: Tensor, width: int) -> tuple[Tensor, ...]:
-    """Split `rows` so that a [block, width] temporary stays small."""
-    return torch.split(rows, max(BLOCK_ELEMENTS // width, 128))
+    """Split `rows` so that a [block, width] temporary suits their device."""
+    return torch.split(rows, max(block_elements(rows.device) // width, 128))
 
 
 def neighbour_blocks(indices: Tensor, dim: int) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastatlas._torch import without_autocast, without_tf32
+from fastatlas._torch import median, without_autocast, without_tf32
 from fastatlas.geometry import row_blocks
 
 # The share of the rows that the ball holds. So at most a tenth of them can be huge.
@@ -92,8 +92,8 @@ class Extent(NamedTuple):
 
 def find_ball(rows: Tensor) -> Extent:
     """The extent of `rows` [N, D] without its clusters, which is enough to tell the huge rows."""
-    centre = _some_of(rows).median(0).values
-    radius = _distances(rows, centre).kthvalue(int(_BALL_SHARE * len(rows)) + 1).values
+    centre = median(_some_of(rows), 0)
+    radius = _distances(rows, centre).cpu().kthvalue(int(_BALL_SHARE * len(rows)) + 1).values.to(rows.device)
     if radius == 0:  # most rows are one repeated row, which gives no size to compare the others with
         radius = torch.full_like(radius, torch.inf)
     return Extent(centre, radius, rows.new_empty(0, rows.shape[1]), rows.new_empty(0))
@@ -199,6 +199,6 @@ def _is_shape(group: Tensor, share: float, centre: Tensor, chart_dim: int) -> bo
     unexplained_shares = []
     for row in group[:: -(-len(group) // _N_PATCHES)]:
         patch = group[_distances(group, row).topk(patch_rows, largest=False).indices]
-        variances = torch.linalg.svdvals(patch - patch.mean(0)).square()
+        variances = torch.linalg.svdvals((patch - patch.mean(0)).cpu()).square()
         unexplained_shares.append(variances[chart_dim:].sum() / variances.sum())
     return bool(torch.stack(unexplained_shares).nanmedian() <= _MOST_UNEXPLAINED)

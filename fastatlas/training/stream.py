@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastatlas._arrays import as_table, as_tensor, is_table
-from fastatlas._torch import MatmulPrecision
+from fastatlas._torch import with_callers_precision
 from fastatlas.models._collect import Activations
 from fastatlas.training.loaders import ReorderedLoader, ReorderedSequence, is_indexed_loader, is_sequential
 
@@ -47,7 +47,6 @@ class Stream:
         self.table = self.checked_table(data) if is_table(data) else None
         self.is_one_shot = isinstance(data.batches if isinstance(data, Activations) else data, Iterator)
         self._items: Iterable[object] = data if self.table is None else [self.table]
-        self._precision = MatmulPrecision.current()  # a stream may run the caller's model
         self._grad_enabled = torch.is_grad_enabled()
 
     def batches(self, seed: int) -> Iterator[Tensor]:
@@ -80,7 +79,7 @@ class Stream:
         state, grad_enabled = torch.Generator().manual_seed(seed).get_state(), self._grad_enabled
         items = chain(self._items)  # which starts the stream only when asked for an item
         while True:
-            with torch.random.fork_rng(devices=[]), self._precision.applied(), torch.inference_mode(False):
+            with torch.random.fork_rng(devices=[]), with_callers_precision(), torch.inference_mode(False):
                 torch.set_rng_state(state)
                 torch.set_grad_enabled(grad_enabled)
                 taken = list(islice(items, 1))

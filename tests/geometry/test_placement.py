@@ -2,7 +2,7 @@ import pytest
 import torch
 from sklearn.cluster import KMeans
 
-from fastatlas.geometry import find_cover, gated_charts
+from fastatlas.geometry import find_cover, gated_charts, row_blocks
 
 
 @pytest.mark.parametrize("n_charts", [8, 200])
@@ -35,3 +35,20 @@ def test_each_chart_is_the_pca_of_its_rows(dim):
             charts.bases[chart].T @ charts.bases[chart], axes.T @ axes, atol=1e-3, rtol=0
         )
     assert all(part.isfinite().all() for part in charts)
+
+
+def test_a_chart_that_is_no_rows_favourite_lies_at_its_weighted_mean():
+    rows = torch.randn(300, 3) + 5
+
+    def alpha_of(block):
+        return torch.stack([torch.ones(len(block)), 1e-4 * block[:, 0].sigmoid()], 1)
+
+    weights = alpha_of(rows)[:, 1]
+    torch.testing.assert_close(gated_charts(rows, alpha_of, 2, 1).means[1], weights @ rows / weights.sum())
+
+
+def test_an_accelerator_gets_far_larger_blocks():
+    """These are the rows of one revival at D = m = 4,096. The meta device counts as an accelerator."""
+    on_cpu = torch.zeros(1, 1).expand(65536, 4096)
+    assert len(row_blocks(on_cpu, 4096)) == 256
+    assert len(row_blocks(on_cpu.to("meta"), 4096)) == 8
