@@ -23,7 +23,16 @@ from benchmarks.gpu.races import find_races
 from fastatlas_kernels.triton.config import Tile
 
 # The bytes of shared memory that one program may use.
-TARGETS = {"sm_80": 166_912, "sm_89": 101_376, "sm_90": 232_448, "gfx942": 65_536}
+TARGETS = {
+    "sm_75": 65_536,
+    "sm_80": 166_912,
+    "sm_86": 101_376,
+    "sm_89": 101_376,
+    "sm_90": 232_448,
+    "sm_100": 232_448,
+    "sm_120": 101_376,
+    "gfx942": 65_536,
+}
 _PER_ELEMENT = ("forward", "decode", "backward_codes", "backward_decoder", "backward_once", "routed_weights")
 
 
@@ -93,7 +102,7 @@ def _read_cubin(path: Path) -> Code:
     )
 
 
-class _Driver:
+class FakeDriver:
     """As much of a Triton driver as compiling and launching ask for. A launch is only noted."""
 
     def __init__(self, arch: str) -> None:
@@ -122,20 +131,22 @@ class _Driver:
         tile = next((value for value in source.constants.values() if isinstance(value, Tile)), None)
         return lambda x, y, z, *arguments: self.launches.append(Launch((x, y, z), tile, metadata))
 
+    @contextlib.contextmanager
+    def active(self) -> Iterator[list[Launch]]:
+        self.launches = []
+        triton.runtime.driver.set_active(self)
+        try:
+            yield self.launches
+        finally:
+            triton.runtime.driver.set_active(None)
 
-_driver = functools.cache(_Driver)
+
+_driver = functools.cache(FakeDriver)
 
 
-@contextlib.contextmanager
-def pretend(arch: str) -> Iterator[list[Launch]]:
+def pretend(arch: str) -> contextlib.AbstractContextManager[list[Launch]]:
     """Collect the launches made inside. One that needs too much shared memory raises, as on the GPU."""
-    driver = _driver(arch)
-    driver.launches = []
-    triton.runtime.driver.set_active(driver)
-    try:
-        yield driver.launches
-    finally:
-        triton.runtime.driver.set_active(None)
+    return _driver(arch).active()
 
 
 def compile_step(arch: str, case: Case) -> list[Launch]:

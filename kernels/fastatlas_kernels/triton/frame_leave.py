@@ -3,6 +3,9 @@
 The backward kernels took x_hat's gradient as it came, without the factor `scale`, which could overflow
 float16. x's gradient is right without it. The weights' gradients get it here, and also the terms that come
 from folding the origins into the biases.
+
+Gradients are updated in place. Several warps may load one element, of which only the first stores it, so a
+barrier comes before each such store.
 """
 
 import triton
@@ -40,6 +43,7 @@ def _unfold(
             ins, in_valid = span(first_in, BLOCK[1], INS)
             block = load_tile(folded_weight, INS, units, out_valid, ins, in_valid).to(tl.float32)
             block -= bias[:, None] * tl.load(origin + chart * INS + ins, in_valid, 0.0)[None, :]
+            tl.debug_barrier()
             store_tile(grad_weight, INS, units, out_valid, ins, in_valid, scale * block)
 
 
@@ -106,6 +110,7 @@ def leave_kernel(
             grad -= error_factor * load_tile(residual, P.dim, rows, counted, cols, col_valid).to(tl.float32)
         if mask is not None:
             grad += load_tile(grad_x_hat, P.dim, rows, row_valid & ~counted, cols, col_valid).to(tl.float32)
+        tl.debug_barrier()
         store_tile(grad_x, P.dim, rows, row_valid, cols, col_valid, grad)
 
 
