@@ -3,6 +3,7 @@
 `AtlasAutoencoder` is built up in steps. Each class derives from the one above it:
 
     charts.py         Charts                 the encoders and decoders, and the frame that they work in
+    coordinates.py    ChartsWithCoordinates  `encode`, `decode` and `steer`
     statistics.py     ChartsWithStatistics   what is recorded of the training rows
     mixing.py         GatedCharts            the calls to the gate's and the mix's ops
     autoencoder.py    AtlasAutoencoder       the constructor, `forward`, `initialize` and `revive`
@@ -15,7 +16,7 @@ The other files serve those:
     revival, usage, optimizers                  finding dead charts and features, and moving them
     pretrained, checkpoint, formats, hub        saving and loading
     full_precision, rounding                    what must stay float32 in a 16-bit model
-    untouched, staleness                        noticing that weights have changed
+    untouched, unset, staleness                 noticing that weights have changed, or were never set
     ranks, rendezvous, holders                  keeping several processes on one layer
 """
 

@@ -119,6 +119,7 @@ class LinearGate(_AffineGate):
         self._mark_as_random()
 
     def place(self, centres: Tensor, temperature: float, offsets: Tensor | None = None) -> None:
+        offsets = None if offsets is None else offsets.to(centres)
         weight, bias = _gate.as_affine(Gate(centres, offsets, centres.new_tensor(temperature)))
         self.weight.copy_(weight)
         self.bias.copy_(bias)

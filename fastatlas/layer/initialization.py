@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._torch import evaluating, without_autocast, without_tf32
+from fastatlas._torch import evaluating, to_float64, without_autocast, without_tf32
 from fastatlas.geometry import Cover, LocalCharts, find_cover, gated_charts, nearest
 from fastatlas.layer import gates
 from fastatlas.layer.huge_rows import find_extent, rms_radius
@@ -65,7 +65,8 @@ def place(
         if not isinstance(gate, gates.DistanceGate | gates.LinearGate):
             clusters = []  # a custom gate would send them to the charts of ordinary rows
         elif cover is not None:
-            centres = ((cover.centres.to(ordinary.device) - centre) / scale).to(ordinary)
+            wide_centre = to_float64(centre)  # the cover may have more digits than the sample
+            centres = ((cover.centres.to(wide_centre) - wide_centre) / to_float64(scale)).to(ordinary)
             gate.place(centres, cover.temperature / float(scale) ** 2, cover.offsets)
         else:
             clusters = [(rows - centre) / scale for rows in clusters[: int(_MOST_FAR_SHARE * n_charts)]]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastatlas._torch import evaluating, without_autocast, without_tf32
+from fastatlas._torch import evaluating, to_float64, without_autocast, without_tf32
 from fastatlas.geometry import gated_charts, row_blocks, squared_distances
 from fastatlas.layer import curved, gates, optimizers
 from fastatlas.layer.dictionary import ENCODER_GAIN
@@ -118,11 +118,11 @@ def _idle_rows(usage: Usage, group: "dist.ProcessGroup | None", device: torch.de
         return counts[:-1], int(counts[-1])
     by_rank = [torch.empty_like(counts) for _ in range(dist.get_world_size(group))]
     dist.all_gather(by_rank, counts, group=group)
-    stacked = torch.stack(by_rank)
-    idle, n_rows = stacked[:, :-1].double(), stacked[:, -1:].double()
+    stacked = to_float64(torch.stack(by_rank))
+    idle, n_rows = stacked[:, :-1], stacked[:, -1:]
     # Ranks step together, so a share of one rank's rows is the same share of everyone's.
     idle_share = (idle / n_rows).nan_to_num(1.0).amin(0)
-    return (idle_share * n_rows.sum()).round().long(), int(n_rows.sum())
+    return (idle_share * n_rows.sum()).round().long().to(device), int(n_rows.sum())
 
 
 def _revive(

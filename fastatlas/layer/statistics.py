@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from fastatlas.layer import ranks
-from fastatlas.layer.charts import Charts
+from fastatlas.layer.coordinates import ChartsWithCoordinates
 from fastatlas.layer.dictionary import Dictionary
 from fastatlas.layer.tracker import OverlapTracker
 from fastatlas.layer.untouched import result_dtype
@@ -15,7 +15,7 @@ from fastatlas.layer.usage import Usage
 _WEIGHT_IN_USE = 0.1  # a row uses a chart that it gives more than this
 
 
-class ChartsWithStatistics(Charts):
+class ChartsWithStatistics(ChartsWithCoordinates):
     """Charts that keep their overlaps W, if asked to, and count how long each chart and feature is unused."""
 
     overlap: OverlapTracker | None
@@ -35,6 +35,7 @@ class ChartsWithStatistics(Charts):
         self._feature_usage.reset()
         if self.overlap is not None:
             self.overlap.reset()
+            self.overlap._move(self.scale.device)  # a loader may have left it on the meta device
 
     def _usage_state(self) -> dict[str, Tensor]:
         """The counts that `revive` judges by. To resume a run exactly, copy into them after loading."""

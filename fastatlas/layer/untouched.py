@@ -10,6 +10,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from fastatlas.layer.unset import ResetIfLeftUnset
+
 _METADATA_KEY = "random_weights_checksum"
 
 
@@ -37,7 +39,7 @@ def quick_checksum(weights: Iterable[Tensor]) -> Tensor | None:
     return torch.stack(totals)
 
 
-class RandomlyInitialized(nn.Module):
+class RandomlyInitialized(ResetIfLeftUnset):
     """A module that knows whether its own parameters have changed since they were drawn at random."""
 
     _random_checksum: list[int] | None = None
