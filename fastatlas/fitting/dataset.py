@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastatlas._torch import without_autocast
+from fastatlas._torch import float64_device, median, without_autocast
 from fastatlas.fitting.outliers import Outliers
 from fastatlas.fitting.source import MIN_ROWS, Sample, Source
 from fastatlas.geometry import Cover, join_blocks, row_blocks
@@ -33,11 +33,14 @@ class Dataset:
     """Reads the data once, and holds what the fit needs of it.
 
     Attributes:
+        layer_device: where the layer trains.
+        device: where the rows are held and covered, which takes float64: the layer's device, or else the CPU.
         held_out: rows that no placement or training sees, outliers included; `validation` is its inliers.
         training: the sample's other inliers.
         witnesses: inliers of both kinds, enough to estimate W from.
         neighbours: those of a few thousand distinct training rows, in the frame; `inliers` flags them.
         n_distinct: how many rows differ, among some tens of thousands.
+        needs_float64: whether the rows lie so far from the origin that float32 cannot tell them apart.
         outliers: those of all the data, once `all_inliers` has been read.
     """
 
@@ -53,7 +56,8 @@ class Dataset:
         self._sample_size = (_SAMPLE_ROWS, _SAMPLE_ELEMENTS, max(_ROWS_PER_CHART * min_charts, _WITNESS_ROWS))
         rows, positions = self._source.sample(*self._sample_size, rng)
         self.n_rows, self.dim = self._source.n_rows, self._source.dim
-        self.device = self._source.device if device is None else torch.device(device)
+        self.layer_device = self._source.device if device is None else torch.device(device)
+        self.device = float64_device(self.layer_device)
         _check_sizes(self.n_rows, self.dim, chart_dim, min_charts)
         self._fits_in_sample = len(rows) == self.n_rows
         self.looks_like_distances = self.n_rows == self.dim and _look_like_distances(rows, positions)
@@ -74,6 +78,8 @@ class Dataset:
         if inside.float().mean() < 1 - _MAX_OUTLIER_SHARE:  # then they are no outliers, but the data itself
             self._support, inside = None, torch.ones_like(inside)
         self.lacks_digits = self._scale < _FLOAT32_DIGITS_LEFT * float(self._centre.norm())
+        origin = self._source.origin
+        self.needs_float64 = origin is not None and self._scale < _FLOAT32_DIGITS_LEFT * float(origin.norm())
         self.n_distinct = int(labels.max()) + 1
         self.outliers = Outliers(Sample(rows, positions), inside, self._scale, source.loader)
         self.inliers = inside[reference]
@@ -92,12 +98,11 @@ class Dataset:
 
     def move_to_origin(self, layer: AtlasAutoencoder) -> None:
         """Make a layer that was fitted to these rows take the data as it came: in float64, if need be."""
-        origin = self._source.origin
-        if origin is not None:
-            if self._scale < _FLOAT32_DIGITS_LEFT * float(origin.norm()):
-                layer.double()
+        if self.needs_float64:
+            layer.to(self.device).double()
+        if (origin := self._source.origin) is not None:
             for buffer in (layer.centre, layer.shift):
-                buffer.copy_(buffer.cpu() + origin)
+                buffer.copy_((buffer.cpu() + origin).to(buffer.dtype))
 
     def variance(self, rows: Tensor) -> float:
         """The error of the training rows' mean on `rows`."""
@@ -166,7 +171,7 @@ def _look_like_distances(rows: Tensor, positions: NDArray[np.int64]) -> bool:
 
 def _robust_frame(rows: Tensor) -> tuple[Tensor, float]:
     """The mean and the rms radius, leaving out rows so far away that they would decide both."""
-    distances = (rows - rows.median(0).values).double().norm(dim=1)
+    distances = (rows - median(rows, 0)).double().norm(dim=1)
     if not distances.any():
         raise ValueError("data must vary, got rows that are all the same in float32")
     near = rows[distances <= 4 * distances[distances > 0].quantile(0.75)]

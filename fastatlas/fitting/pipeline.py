@@ -84,19 +84,20 @@ def fit(
                 layer = _blank_layer(dataset, len(cover.centres), chart_dim, top_k, backend)
                 layer.backend = running
                 layer.initialize(dataset.training, cover=dataset.in_data_units(cover))
+                layer.to(dataset.layer_device)
 
         def read() -> Topology:
             return Filtration(_overlaps(layer, [dataset.witnesses]).compute(), FLOOR).read(insist=True)
 
         steps = default_steps(dataset.n_rows, layer) if steps is None else steps
         sizes = (layer.n_charts, chart_dim, dataset.dim)
-        chosen = dispatch.choose(backend, dataset.held_out, *sizes, routed=top_k is not None)
-        with torch.enable_grad(), without_autocast(dataset.device):
+        chosen = dispatch.choose(backend, layer.enc_weight, *sizes, routed=top_k is not None)
+        with torch.enable_grad(), without_autocast(dataset.device), without_autocast(dataset.layer_device):
             tracker, layer.overlap = layer.overlap, None  # W comes from a pass of its own
             history, kept = train_charts(layer, dataset, steps, chosen, read, survey.wanted, progress, rng)
             overlaps = _overlaps(layer, dataset.all_inliers())
             unexplained, unexplained_in_inliers = (
-                mean_losses(layer, rows)[0] / dataset.variance(rows)
+                mean_losses(layer, rows.to(dataset.layer_device))[0] / dataset.variance(rows)
                 for rows in (dataset.held_out, dataset.validation)
             )
         assert tracker is not None
@@ -128,6 +129,11 @@ def _warnings_about(dataset: Dataset, n_outliers: int, are_found: bool) -> Itera
         yield (
             "The data is square and symmetric with a zero diagonal, so it looks like distances. `fit` takes "
             "each row for a point's coordinates: pass those, or embed the distances first, as by MDS."
+        )
+    if dataset.needs_float64 and dataset.device != dataset.layer_device:
+        yield (
+            "The layer is on the CPU. The rows lie so far from the origin that it needs float64, which "
+            f"{dataset.layer_device} lacks. To keep it there, subtract the rows' mean first."
         )
     if n_outliers > _NOTABLE_OUTLIER_SHARE * dataset.n_rows:
         yield (
@@ -164,6 +170,6 @@ def _overlaps(layer: AtlasAutoencoder, batches: Iterable[Tensor]) -> OverlapTrac
     tracker = OverlapTracker(layer.n_charts, backend=layer.backend, device=layer.scale.device)
     for batch in batches:
         for block in row_blocks(batch, layer.n_charts):
-            alpha, charts = layer._overlap_weights(block)
+            alpha, charts = layer._overlap_weights(block.to(layer.scale.device))
             tracker.update(alpha, charts=charts)
     return tracker

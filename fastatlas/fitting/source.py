@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastatlas._torch import to_float64
 from fastatlas.fitting.loaders import TracedLoader, has_own_order
 from fastatlas.training import Data, Reservoir, Stream
 
@@ -59,7 +60,10 @@ class Source:
         return map(self._rounded, self._exact(self._seed + 1))
 
     def _rounded(self, rows: Tensor) -> Tensor:
-        return (rows if self.origin is None else rows - self.origin.to(rows.device)).float()
+        if self.origin is not None:
+            rows = to_float64(rows)
+            rows = rows - self.origin.to(rows.device)
+        return rows.float()
 
     def _exact(self, seed: int) -> Iterator[Tensor]:
         seen = 0

@@ -54,14 +54,14 @@ def train_charts(
     If a checkpoint shows the `wanted` shape less clearly than the first, the layer goes back to the best one
     and carries on with its gate frozen. W depends on the gate alone.
     """
-    first = read()
-    history = [Checkpoint(0, *mean_losses(layer, dataset.validation), first.betti)]
+    first, validation = read(), dataset.validation.to(dataset.layer_device)
+    history = [Checkpoint(0, *mean_losses(layer, validation), first.betti)]
     kept, best, frozen = 0, deepcopy(layer.state_dict()), False
 
     def keep_or_rewind(step: int) -> None:
         nonlocal kept, best, frozen
         reading = first if frozen else read()
-        history.append(Checkpoint(step, *mean_losses(layer, dataset.validation), reading.betti))
+        history.append(Checkpoint(step, *mean_losses(layer, validation), reading.betti))
         if clarity(reading, wanted) < clarity(first, wanted):
             layer.load_state_dict(best)
             layer.gate.requires_grad_(False)

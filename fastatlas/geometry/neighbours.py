@@ -11,6 +11,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 from torch import Tensor
 
+from fastatlas._torch import median
 from fastatlas.geometry.blocks import join_blocks, nearest, neighbour_blocks, row_blocks, squared_distances
 
 # The widest gap among n random rows would hold about log n of them. Twice that reaches across it.
@@ -53,7 +54,7 @@ class Support:
     def __init__(self, neighbours: Neighbours, chart_dim: int) -> None:
         rows, indices, distances = neighbours
         radius = distances[:, :_DENSITY_RANK][:, -1]
-        usual = radius[indices].median(1).values
+        usual = median(radius[indices], 1)
         # Clutter has the data for neighbours. A part that has only its own rows is its own bulk.
         n_parts, labels = csgraph.connected_components(neighbours.graph())
         parts = torch.from_numpy(labels).to(rows.device)
