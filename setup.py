@@ -1,6 +1,9 @@
 """Builds the C++ kernels, once for each instruction set. They are optional: no compiler, no kernels."""
 
+import os
 import platform
+import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
@@ -16,8 +19,19 @@ FLAGS = [
     "-ffp-contract=fast",
     "-fvisibility=hidden",
 ]
-ISAS: dict[str, list[str]] = {"baseline": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
+
+
+def builds_for_x86() -> bool:
+    """Whether the target is x86-64 alone. In a cross-compilation, `platform.machine()` is not the target."""
+    if sys.platform == "darwin":
+        # Left alone, a universal Python builds for both processors at once, and Arm refuses x86's flags.
+        flags = os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
+        return flags.split() == ["-arch", "x86_64"]
+    return sysconfig.get_platform().endswith(("x86_64", "amd64"))
+
+
+ISAS: dict[str, list[str]] = {"baseline": []}  # SSE2 on x86-64, and NEON on Arm
+if builds_for_x86():
     ISAS |= {
         "avx2": ["-mavx2", "-mfma", "-mf16c"],
         "avx512": ["-mavx512f", "-mavx512vl", "-mavx512dq", "-mavx512bw", "-mfma"],

@@ -69,7 +69,7 @@ def _transition_signs(layer: AtlasAutoencoder, edges: Integers) -> Floats:
     signs = []
     with inspecting(layer):
         for block in row_blocks(torch.as_tensor(edges), layer.dim * layer.chart_dim):
-            encoders, decoders = layer.enc_weight[block].float(), layer.dec_weight[block].float()
+            encoders, decoders = layer.enc_weight[block].float(), layer._tangents(block)
             maps = (encoders.flip(1) @ decoders).cpu()  # [n, 2, d, d]: there and back
             clear = torch.linalg.svdvals(maps).amin((1, 2)) > _LEAST_STRETCH
             there, back = torch.linalg.slogdet(maps).sign.T

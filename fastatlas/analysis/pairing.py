@@ -19,8 +19,7 @@ _LEAST_JOINED = 0.75
 
 def chart_places(layer: AtlasAutoencoder) -> Tensor:
     """[m, D], in the charts' frame: what each decoder makes of its coordinates' origin."""
-    places = layer.dec_bias.detach().to(layer.scale)
-    return places.relu() if layer.decoder_activation == "relu" else places
+    return layer._decoded_origins().detach().to(layer.scale)
 
 
 def tracked_overlaps(layer: AtlasAutoencoder) -> Floats | None:

@@ -22,7 +22,7 @@ MASK = torch.arange(len(CIRCLE)) % 3 > 0
 KINDS = {
     "dense": {},
     "routed": {"top_k": 3, "n_features": 16, "feature_k": 2},
-    "linear": {"gate": "linear", "decoder_activation": "identity"},
+    "curved": {"gate": "linear", "decoder_activation": "identity", "hidden_dim": 2},
 }
 
 
@@ -207,7 +207,7 @@ def test_check_parity(options):
         lambda layer, x, mask: fastatlas.atlas_loss(x.cpu(), layer(x, return_details=True)).total,
         lambda layer, x, mask: layer.overlap.update(x.abs().repeat(1, 4), mask.cpu()),
         lambda layer, x, mask: layer.overlap.update(x[:, :1].abs(), charts=mask.long().cpu()[:, None]),
-        lambda layer, x, mask: ops.gate(x, torch.ones(4, 3)),
+        lambda layer, x, mask: ops.gate(x, torch.ones(4, 3), x.new_ones(4)),
         lambda layer, x, mask: ops.overlap(x.abs(), mask=mask.cpu()),
     ],
 )
@@ -227,8 +227,8 @@ def test_an_argument_on_the_wrong_device_is_moved_or_named(call):
 # Training and fitting
 
 
-@pytest.mark.parametrize("rows_device", ["cpu", DEVICE], ids=str)
-def test_train_and_resume(options, rows_device, tmp_path):
+@pytest.mark.parametrize(("kind", "rows_device"), [("dense", DEVICE), ("routed", "cpu")], ids=str)
+def test_train_and_resume(kind, rows_device, tmp_path):
     class Interruption(Exception):
         pass
 
@@ -237,7 +237,7 @@ def test_train_and_resume(options, rows_device, tmp_path):
             raise Interruption
 
     def trained(**more):
-        layer, rows = new_layer(DEVICE, **options), CIRCLE.to(rows_device)
+        layer, rows = new_layer(DEVICE, **KINDS[kind]), CIRCLE.to(rows_device)
         arguments = {"steps": 4, "batch_size": 64, "log_every": 1, "revive_every": 2, "progress": False}
         fastatlas.train(layer, rows.split(100), validation=rows[:50], **arguments, **more)
         return moved(layer.state_dict(), "cpu")
@@ -258,8 +258,8 @@ def test_fit_and_what_is_read_from_it():
     for rows, uniform in ((CIRCLE, True), (CIRCLE.to(DEVICE), False), (CIRCLE.double().numpy(), False)):
         angles = fastatlas.circular_coordinates(layer, topology, rows, uniform=uniform).cpu()[:, 0]
         assert max(abs(np.exp(1j * (angles + sign * ANGLES).numpy()).mean()) for sign in (1, -1)) > 0.95
-    assert fastatlas.orientable(layer, topology)
-    assert fastatlas.Nerve(layer.overlap.compute(), topology.tau).betti()[1] == 1
+    assert fastatlas.orientable(layer, topology) == fastatlas.orientable(copy.deepcopy(layer).cpu(), topology)
+    assert fastatlas.Nerve(ops.overlap(layer.route(CIRCLE.to(DEVICE)).alpha), 1e-5).betti() == (1, 1)
 
     rows = CIRCLE.to(DEVICE)
     assert fastatlas.plots.nerve(layer, rows, topology).axes

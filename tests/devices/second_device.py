@@ -14,6 +14,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 _setup_privateuseone_for_python_backend(rename="standin")
 torch.standin.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
 torch.autograd.set_multithreading_enabled(False)  # the device has no thread for backward passes
+torch.__future__.set_overwrite_module_params_on_conversion(True)  # setting `.data` would lose the CPU values
 
 DEVICE = torch.device("standin", 0)
 RULES = SimpleNamespace(like_mps=False)  # or else like CUDA in deterministic mode
