@@ -48,7 +48,7 @@ _SETTINGS_1 = (
     "world size",
     "rows",
 )
-SETTINGS = {1: _SETTINGS_1, 2: _SETTINGS_1}
+SETTINGS = {1: _SETTINGS_1, 2: _SETTINGS_1, 3: (*_SETTINGS_1, "hidden_dim")}
 LATEST = max(SETTINGS)
 
 # The tracker's tensors: each one's name in the file, and the attribute that holds it today.
@@ -63,7 +63,7 @@ class Progress(NamedTuple):
 
 
 class Record(NamedTuple):
-    """Format 2's record. Format 1's has only `settings` and `progress`."""
+    """The record from format 2 on. Format 1's has only `settings` and `progress`."""
 
     settings: dict[str, Any]  # those in `SETTINGS`
     progress: Progress

@@ -28,6 +28,7 @@ from tests.layer.helpers import (
     take_steps,
     unexplained,
 )
+from tests.training.helpers import Crash, blank, circle, crash_at, quick, same
 
 HIDDEN = 7
 
@@ -192,6 +193,18 @@ def test_it_is_saved_and_pickled(top_k, tmp_path):
     pickled.seek(0)
     for loaded in (AtlasAutoencoder.from_pretrained(tmp_path), torch.load(pickled, weights_only=False)):
         assert torch.equal(loaded(x), layer(x)) and f"hidden_dim={HIDDEN}" in repr(loaded)
+
+
+def test_a_run_resumes_bit_for_bit_and_only_with_its_hidden_dim(tmp_path):
+    x, options = circle(600), {"steps": 16, "log_every": 4}
+    saving = {"checkpoint_dir": tmp_path, "checkpoint_every": 8, **options}
+    with pytest.raises(Crash):
+        quick(blank(hidden_dim=HIDDEN), x, on_log=crash_at(12), **saving)
+    with pytest.raises(ValueError, match=f"with hidden_dim = {HIDDEN}, got None"):
+        quick(blank(), x, **saving)
+    assert quick(resumed := blank(hidden_dim=HIDDEN), x, **saving).resumed_from == 8
+    quick(unbroken := blank(hidden_dim=HIDDEN), x, **options)
+    assert same(resumed, unbroken)
 
 
 @pytest.mark.parametrize(("value", "error"), [(0, ValueError), (2.0, TypeError), (True, TypeError)])
