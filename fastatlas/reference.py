@@ -1,14 +1,19 @@
 """The method in plain PyTorch, written as its formulas: any device, any float dtype, any derivative.
 
 Shapes: x [..., D], alpha [..., m], enc_weight [m, d, D], enc_bias [m, d], dec_weight [m, D, d] and
-dec_bias [m, D]. These functions hold the [..., m, D] and [..., m, m] tensors that the kernels avoid.
-The routed ones hold [..., k, D]. Their twins in `fastatlas.ops` document the arguments, with examples.
+dec_bias [m, D]. Their twins in `fastatlas.ops` document the arguments, with examples.
+
+The formulas make the large tensors that the kernels avoid, such as every chart's output [..., m, D]. So each
+goes through `in_blocks`, which gives the formula's own result, but computes it for a few rows at a time.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastatlas import _checks
+from fastatlas._blocks import in_blocks
 from fastatlas._grouped import affine_by_chart
 from fastatlas._torch import at_least_float32, autocast_dtype, exact_linear
 from fastatlas_kernels.interface import NEGLIGIBLE_LOGIT, Weights
@@ -54,45 +59,41 @@ def gate(
     """alpha = softmax(x @ weight.T + bias) and None; or that of the `top_k` largest, and their charts."""
     _checks.gate(x, weight, bias, top_k)
     dtype = torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
-    logits = exact_linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-    charts = None
-    if top_k is not None:
-        logits, charts = _largest(logits, top_k)
-    return _trimmed(logits).softmax(-1), charts
+
+    def formula(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        logits = exact_linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+        charts = None
+        if top_k is not None:
+            logits, charts = _largest(logits, top_k)
+        return _trimmed(logits).softmax(-1), charts
+
+    return in_blocks(formula, [x], [weight, bias], held_per_row=weight.shape[0])
 
 
-def _chart_outputs(x: Tensor, weights: Weights, activation: str) -> Tensor:
-    """xi_i = relu(We_i x + be_i), then y_i = relu(Wd_i xi_i + bd_i): [..., m, D]."""
-    codes = torch.einsum("...D,mdD->...md", x, weights.enc_weight)
-    codes = torch.relu(codes + weights.enc_bias.to(codes.dtype))
-    y = torch.einsum("...md,mDd->...mD", codes, weights.dec_weight)
-    y = y + weights.dec_bias.to(y.dtype)
-    return torch.relu(y) if activation == "relu" else y
-
-
-def _routed_outputs(
-    x: Tensor,
-    charts: Tensor,
-    weights: Weights,
-    activation: str,
-    row_origin: Tensor | None = None,
-    code_origin: Tensor | None = None,
+def _encode(
+    x: Tensor, charts: Tensor | None, enc_weight: Tensor, enc_bias: Tensor, origin: Tensor | None = None
 ) -> Tensor:
-    """The same for only each row's `charts`: [..., k, D]. The origins are those of a layer's `Frame`."""
-    codes = affine_by_chart(x[..., None, :], charts, weights.enc_weight, weights.enc_bias, row_origin)
-    y = affine_by_chart(torch.relu(codes), charts, weights.dec_weight, weights.dec_bias, code_origin)
-    return torch.relu(y) if activation == "relu" else y
+    """xi_i = relu(We_i x + be_i) for every chart, [..., m, d], or for each row's `charts`, [..., k, d]."""
+    if charts is not None:
+        return torch.relu(affine_by_chart(x[..., None, :], charts, enc_weight, enc_bias, origin))
+    codes = torch.einsum("...D,mdD->...md", x, enc_weight)
+    return torch.relu(codes + enc_bias.to(codes.dtype))
 
 
 def _decode(
-    codes: Tensor, charts: Tensor | None, dec_weight: Tensor, dec_bias: Tensor, activation: str
+    codes: Tensor,
+    charts: Tensor | None,
+    dec_weight: Tensor,
+    dec_bias: Tensor,
+    activation: str,
+    origin: Tensor | None = None,
 ) -> Tensor:
     """y_i = relu(Wd_i xi_i + bd_i) for every chart, [..., m, D], or for each row's `charts`, [..., k, D]."""
     if charts is None:
         y = torch.einsum("...md,mDd->...mD", codes.to(autocast_dtype(dec_weight)), dec_weight)
         y = y + dec_bias.to(y.dtype)
     else:
-        y = affine_by_chart(codes, charts, dec_weight, dec_bias, None)
+        y = affine_by_chart(codes, charts, dec_weight, dec_bias, origin)
     return torch.relu(y) if activation == "relu" else y
 
 
@@ -105,6 +106,29 @@ def _chart_error(x: Tensor, alpha: Tensor, y: Tensor) -> Tensor:
     """sum_i alpha_i |y_i - x|^2."""
     squared = (at_least_float32(y) - x[..., None, :]).square().sum(-1)
     return (alpha.to(squared.dtype) * squared).sum(-1)
+
+
+def _mix(
+    x: Tensor,
+    alpha: Tensor,
+    charts: Tensor | None,
+    weights: Weights,
+    activation: str,
+    *,
+    with_error: bool,
+    origins: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+) -> tuple[Tensor, Any]:
+    """x_hat, and the chart error or None. A routed layer gives the row and code `origins` of its `Frame`."""
+    row_origin, code_origin = origins
+
+    def formula(x: Tensor, alpha: Tensor, charts: Tensor | None, *weights: Tensor) -> tuple[Tensor, Any]:
+        enc_weight, enc_bias, dec_weight, dec_bias = weights
+        codes = _encode(x, charts, enc_weight, enc_bias, row_origin)
+        y = _decode(codes, charts, dec_weight, dec_bias, activation, code_origin)
+        return _recombine(alpha, y), _chart_error(x, alpha, y) if with_error else None
+
+    widest = max(weights.dec_weight.shape[1:])  # of D and d
+    return in_blocks(formula, [x, alpha, charts], weights, held_per_row=alpha.shape[-1] * widest)
 
 
 def atlas_mix(
@@ -120,7 +144,7 @@ def atlas_mix(
     """Pass x through every chart and mix the results by alpha."""
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     _checks.mix(x, alpha, None, weights, decoder_activation)
-    return _recombine(alpha, _chart_outputs(x, weights, decoder_activation))
+    return _mix(x, alpha, None, weights, decoder_activation, with_error=False)[0]
 
 
 def atlas_mix_with_error(
@@ -136,8 +160,7 @@ def atlas_mix_with_error(
     """`atlas_mix`, and each row's chart error in at least float32."""
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     _checks.mix(x, alpha, None, weights, decoder_activation)
-    y = _chart_outputs(x, weights, decoder_activation)
-    return _recombine(alpha, y), _chart_error(x, alpha, y)
+    return _mix(x, alpha, None, weights, decoder_activation, with_error=True)
 
 
 def routed_mix(
@@ -155,7 +178,7 @@ def routed_mix(
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     _checks.tensor("charts", charts)
     _checks.mix(x, alpha, charts, weights, decoder_activation)
-    return _recombine(alpha, _routed_outputs(x, charts, weights, decoder_activation))
+    return _mix(x, alpha, charts, weights, decoder_activation, with_error=False)[0]
 
 
 def routed_mix_with_error(
@@ -173,8 +196,7 @@ def routed_mix_with_error(
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     _checks.tensor("charts", charts)
     _checks.mix(x, alpha, charts, weights, decoder_activation)
-    y = _routed_outputs(x, charts, weights, decoder_activation)
-    return _recombine(alpha, y), _chart_error(x, alpha, y)
+    return _mix(x, alpha, charts, weights, decoder_activation, with_error=True)
 
 
 def decode_mix(
@@ -189,8 +211,15 @@ def decode_mix(
 ) -> tuple[Tensor, Tensor | None]:
     """Decode each chart's codes and mix the results by alpha. With x, also each row's chart error."""
     _checks.decode_mix(codes, alpha, charts, dec_weight, dec_bias, x, decoder_activation)
-    y = _decode(codes, charts, dec_weight, dec_bias, decoder_activation)
-    return _recombine(alpha, y), None if x is None else _chart_error(x, alpha, y)
+
+    def formula(
+        alpha: Tensor, codes: Tensor, charts: Tensor | None, x: Tensor | None, weight: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        y = _decode(codes, charts, weight, bias, decoder_activation)
+        return _recombine(alpha, y), None if x is None else _chart_error(x, alpha, y)
+
+    held_per_row = alpha.shape[-1] * dec_weight.shape[1]
+    return in_blocks(formula, [alpha, codes, charts, x], [dec_weight, dec_bias], held_per_row)
 
 
 def top_features(
@@ -199,10 +228,28 @@ def top_features(
     """The `top_k` largest v_j = relu(We_j . x + be_j): sum_j v_j Wd_j, those v_j, and their indices j."""
     _checks.features(x, enc_weight, enc_bias, dec_weight, top_k)
     dtype = torch.promote_types(torch.promote_types(x.dtype, enc_weight.dtype), torch.float32)
-    values, indices = _largest(exact_linear(x.to(dtype), enc_weight.to(dtype), enc_bias.to(dtype)), top_k)
-    values = values.relu()
-    directions = torch.nn.functional.embedding(indices, dec_weight.to(dtype))
-    return (values[..., None] * directions).sum(-2), values, indices
+
+    def formula(x: Tensor, enc_weight: Tensor, enc_bias: Tensor, dec_weight: Tensor) -> tuple[Tensor, ...]:
+        values, indices = _largest(exact_linear(x.to(dtype), enc_weight, enc_bias), top_k)
+        values = values.relu()
+        directions = torch.nn.functional.embedding(indices, dec_weight)  # [..., k, D]
+        return (values[..., None] * directions).sum(-2), values, indices
+
+    n_features, dim = enc_weight.shape
+    weights = [enc_weight.to(dtype), enc_bias.to(dtype), dec_weight.to(dtype)]
+    return in_blocks(formula, [x], weights, held_per_row=max(n_features, top_k * dim))
+
+
+def _overlap_sum(alpha: Tensor) -> Tensor:
+    """sum over rows of min(alpha_i, alpha_j), for alpha [N, m]. A block holds a few charts i."""
+
+    def formula(some_charts: Tensor, all_charts: Tensor) -> tuple[Tensor]:
+        return (torch.minimum(some_charts[:, None, :], all_charts).sum(-1),)
+
+    by_chart = alpha.T.contiguous()  # [m, N]
+    (total,) = in_blocks(formula, [by_chart], [by_chart], held_per_row=alpha.numel())
+    symmetric: Tensor = (total + total.T) / 2  # whatever the order in which a device adds
+    return symmetric
 
 
 def overlap(alpha: Tensor, *, mask: Tensor | None = None) -> Tensor:
@@ -211,4 +258,4 @@ def overlap(alpha: Tensor, *, mask: Tensor | None = None) -> Tensor:
     alpha = at_least_float32(alpha).reshape(-1, alpha.shape[-1])
     counts = torch.ones_like(alpha[:, 0], dtype=torch.bool) if mask is None else mask.bool().reshape(-1)
     alpha = torch.where(counts[:, None], alpha, 0)
-    return torch.minimum(alpha[:, :, None], alpha[:, None, :]).sum(0) / counts.sum().clamp(min=1)
+    return _overlap_sum(alpha) / counts.sum().clamp(min=1)

@@ -12,9 +12,8 @@ from fastatlas._torch import at_least_float32, autocast_dtype, without_autocast
 from fastatlas_kernels.interface import Frame
 
 
-def for_kernels(frame: Frame, x: Tensor, n_charts: int, chart_dim: int) -> Frame:
-    """The frame with its shapes checked, its floats in float32 and its mask flat."""
-    mask, shift, scale, row_origin, code_origin, dtype = frame
+def check(frame: Frame, x: Tensor, n_charts: int, chart_dim: int) -> None:
+    _, shift, scale, row_origin, code_origin, _ = frame
     dim = x.shape[-1]
     _checks.buffers(
         x,
@@ -23,8 +22,21 @@ def for_kernels(frame: Frame, x: Tensor, n_charts: int, chart_dim: int) -> Frame
         row_origin=(row_origin, (n_charts, dim)),
         code_origin=(code_origin, (n_charts, chart_dim)),
     )
+
+
+def for_kernels(frame: Frame, x: Tensor, n_charts: int, chart_dim: int) -> Frame:
+    """The frame with its shapes checked, its floats in float32 and its mask flat."""
+    check(frame, x, n_charts, chart_dim)
+    mask, shift, scale, row_origin, code_origin, dtype = frame
     mask = None if mask is None else mask.reshape(-1)
     return Frame(mask, shift.float(), scale.float(), row_origin.float(), code_origin.float(), dtype)
+
+
+def without_origins(frame: Frame, x: Tensor) -> tuple[Tensor | None, Tensor, Tensor]:
+    """The mask, the shift and the scale, as `for_kernels` gives them."""
+    _checks.buffers(x, shift=(frame.shift, (x.shape[-1],)), scale=(frame.scale, ()))
+    mask = None if frame.mask is None else frame.mask.reshape(-1)
+    return mask, frame.shift.float(), frame.scale.float()
 
 
 def enter(x: Tensor, origin: Tensor, scale: Tensor, mask: Tensor | None = None) -> Tensor:

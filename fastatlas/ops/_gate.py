@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks, reference
+from fastatlas._blocks import in_blocks
 from fastatlas._torch import at_least_float32, exact_linear
 from fastatlas.ops import _frame, dispatch
 from fastatlas.ops._library import Operator, as_rows
@@ -127,10 +128,13 @@ def run_gate(
     chosen = dispatch.choose(backend, dispatch.more_demanding(x, weight), n_charts, dim=dim, routed=True)
     if chosen == "reference":
         rows = x if centre is None or scale is None else _frame.enter(x, centre, scale, mask)
-        weight, bias = as_affine(terms)
-        dtype = torch.promote_types(rows.dtype, weight.dtype)
-        logits = exact_linear(rows.to(dtype), weight.to(dtype), bias.to(dtype))
-        return from_logits(logits, mask, top_k, with_entropy=with_entropy, n_tracked=n_tracked)
+
+        def formula(rows: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor) -> GateResult:
+            dtype = torch.promote_types(rows.dtype, weight.dtype)
+            logits = exact_linear(rows.to(dtype), weight.to(dtype), bias.to(dtype))
+            return from_logits(logits, mask, top_k, with_entropy=with_entropy, n_tracked=n_tracked)
+
+        return GateResult(*in_blocks(formula, [rows, mask], as_affine(terms), held_per_row=n_charts))
 
     _checks.buffers(x, temperature=(temperature, ()), centre=(centre, (dim,)), scale=(scale, ()))
     if bias is not None and bias.dtype != weight.dtype:

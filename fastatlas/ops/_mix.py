@@ -91,7 +91,7 @@ def mix(
     n_charts, chart_dim, dim = weights.enc_weight.shape
     chosen = dispatch.choose(backend, x, n_charts, chart_dim, dim, routed=charts is not None)
     is_linear = activation == "identity" and charts is None and not with_error
-    if is_linear and dispatch.use_two_matmuls(backend, chosen, x, chart_dim, framed=frame is not None):
+    if is_linear and dispatch.use_two_matmuls(backend, chosen, x, weights.enc_weight, frame):
         return _plain_mix.by_two_matmuls(x, alpha, weights, frame), None
     if chosen == "reference":
         return _plain_mix.by_reference(

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fastatlas import _checks, reference
-from fastatlas._torch import at_least_float32
-from fastatlas.ops import backends, dispatch
+from fastatlas._torch import at_least_float32, to_float64
+from fastatlas.ops import dispatch
 from fastatlas.ops._library import Operator, as_rows
 from fastatlas_kernels.interface import OverlapBackwardCall, OverlapCall
 
@@ -58,11 +58,7 @@ def overlap_sum(alpha: Tensor, mask: Tensor | None, backend: str) -> tuple[Tenso
     rows, count = counted_rows(alpha, mask)
     if chosen != "reference":
         return _OVERLAP_SUM(OverlapCall(chosen, rows)), count
-    # A compiler fuses the minimum into the sum, and would have to specialise on the number of chunks.
-    size = max(1, backends.REFERENCE_CHUNK // n_charts**2)
-    chunks = [rows] if torch.compiler.is_compiling() else rows.split(size)
-    total = rows.new_zeros((n_charts, n_charts), dtype=torch.float64)
-    return sum((reference.overlap(chunk).double() * chunk.shape[0] for chunk in chunks), total), count
+    return to_float64(reference._overlap_sum(rows)), count
 
 
 def overlap(alpha: Tensor, *, mask: Tensor | None = None, backend: str = "auto") -> Tensor:
@@ -84,4 +80,5 @@ def overlap(alpha: Tensor, *, mask: Tensor | None = None, backend: str = "auto")
     if backend == "reference":
         return reference.overlap(alpha, mask=mask)
     total, count = overlap_sum(alpha, mask, backend)
-    return (total / count.clamp(min=1)).to(torch.promote_types(alpha.dtype, torch.float32))
+    mean = total / count.to(total.device).clamp(min=1)  # on the CPU, if alpha's device has no float64
+    return mean.to(torch.promote_types(alpha.dtype, torch.float32)).to(alpha.device)

@@ -22,10 +22,17 @@ from fastatlas._torch import (
 )
 from fastatlas.ops import backends
 from fastatlas_kernels import interface
+from fastatlas_kernels.cpu import processor
 from fastatlas_kernels.cpu.extension import default_isa
 
 ADVICE = ' Use backend="reference".'
 _warned: set[str] = set()
+
+# From these sizes on, identity decoders run as two matmuls on a GPU or on bfloat16 units. Below them, the
+# steps around the matmuls are estimated to cost more than the matmuls save.
+LEAST_MATMUL_SIDE = 128  # of N, D and m d
+LEAST_CPU_MATMUL = 1 << 27  # N D m d: about a millisecond in the C++ kernels
+LEAST_GPU_MATMUL = 1 << 34  # N D m d: as long as it takes to launch those steps
 
 
 class Rule(NamedTuple):
@@ -49,8 +56,17 @@ def _device_obstacle(backend: str, device: torch.device) -> str | None:
         if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1":
             return None
         return f"it needs GPU tensors (or TRITON_INTERPRET=1), got tensors on {device}"
-    if torch.cuda.get_device_capability(device)[0] < 8:
-        return "it needs compute capability 8.0 or newer"
+    return None
+
+
+def _card_obstacle(device: torch.device, uses_bfloat16: bool) -> str | None:
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (7, 5):
+        return f"it needs compute capability 7.5 or newer, and this GPU has {major}.{minor}"
+    if major < 8 and uses_bfloat16:
+        return f"a GPU of compute capability {major}.{minor} has no bfloat16, so use float16 or float32"
     return None
 
 
@@ -68,6 +84,12 @@ def _in_a_transform(backend: str, rows: Tensor, too_large: str | None) -> str | 
     return "it has no rules for torch.func transforms or forward-mode derivatives" if transforming() else None
 
 
+def _old_card(backend: str, rows: Tensor, too_large: str | None) -> str | None:
+    if not rows.is_cuda:
+        return None
+    return _card_obstacle(rows.device, torch.bfloat16 in (rows.dtype, autocast_dtype(rows)))
+
+
 def _interpreted_bfloat16(backend: str, rows: Tensor, too_large: str | None) -> str | None:
     if backend != "triton" or os.environ.get("TRITON_INTERPRET") != "1" or backends.MISSING[backend]:
         return None
@@ -81,7 +103,7 @@ def _past_a_limit(backend: str, rows: Tensor, too_large: str | None) -> str | No
 
 
 def _not_installed(backend: str, rows: Tensor, too_large: str | None) -> str | None:
-    return backends.MISSING[backend]
+    return backends.why_missing(backend)
 
 
 # The choice of backend
@@ -125,7 +147,7 @@ def more_demanding(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 def _choose(backend: str, rows: Tensor, too_large: str | None, held: str, floats_per_row: int) -> str:
-    """`held` names what the reference would hold in memory, for the warning."""
+    """`held` names what the reference would write to memory, for the warning."""
     _checks.one_of("backend", backend, backends.BACKENDS)
     if backend == "reference":
         return backend
@@ -140,16 +162,20 @@ def _choose(backend: str, rows: Tensor, too_large: str | None, held: str, floats
             raise RuntimeError(f'backend="{backend}" cannot run this call: {obstacle}.{ADVICE}')
         if rule.warns:
             megabytes = 4 * floats_per_row / 1e3
-            cost = f"That holds {held} in memory, at least {megabytes:,.1f} MB for each 1,000 rows."
-            _warn_once(kernels, obstacle, cost)
+            cost = (
+                f"That writes {held} to memory, at least {megabytes:,.1f} MB for each 1,000 rows. "
+                "It holds one block of rows at a time, or all of them under torch.compile."
+            )
+            _warn_once(rule.when, kernels, obstacle, cost)
         return "reference"
     return kernels
 
 
 @constant_when_compiled
-def _warn_once(backend: str, obstacle: str, cost: str) -> None:
-    if obstacle not in _warned:
-        _warned.add(obstacle)
+def _warn_once(rule: str, backend: str, obstacle: str, cost: str) -> None:
+    """Once for each rule, and not for each size: `fit` tries many numbers of charts."""
+    if rule not in _warned:
+        _warned.add(rule)
         warnings.warn(
             f'fastatlas is using its slow reference backend in place of "{backend}": {obstacle}. {cost}',
             stacklevel=6,
@@ -159,21 +185,44 @@ def _warn_once(backend: str, obstacle: str, cost: str) -> None:
 # The choice of path
 
 
-def use_two_matmuls(backend: str, chosen: str, x: Tensor, chart_dim: int, *, framed: bool) -> bool:
+def use_two_matmuls(
+    backend: str, chosen: str, x: Tensor, enc_weight: Tensor, frame: interface.Frame | None
+) -> bool:
     """For a dense mix with identity decoders and no chart error. `chosen` is what `choose` returned."""
     if backend != "auto":
         return False
-    if chosen == "reference":
+    if chosen == "reference" or (chosen == "triton" and frame is None):
         return True
-    if framed:
-        return False
+    n_charts, chart_dim, dim = enc_weight.shape
+    n_rows, dtype = x.numel() // dim, autocast_dtype(x) if frame is None else frame.dtype
+
     if chosen == "triton":
-        return True
-    # The C++ kernels fold the sum over charts too, and lose only to large float32 matmuls.
-    if torch.compiler.is_compiling() or autocast_dtype(x) != torch.float32:  # a graph must serve every N
+        # float16 needs more passes over the rows to apply the frame, and those use up the gain.
+        is_faster, least_work = dtype != torch.float16, LEAST_GPU_MATMUL
+    elif dtype == torch.bfloat16:
+        is_faster, least_work = _has_bfloat16_units(), LEAST_CPU_MATMUL
+    else:
+        # In float32 the C++ kernels are about as fast as a matmul, and they apply a frame for free.
+        is_plain_float32 = frame is None and dtype == torch.float32 and not torch.compiler.is_compiling()
+        return is_plain_float32 and chart_dim >= 8 and dim >= 512 and n_rows >= 512
+
+    if not is_faster or min(dim, n_charts * chart_dim) < LEAST_MATMUL_SIDE:
         return False
-    dim = x.shape[-1]
-    return chart_dim >= 8 and dim >= 512 and x.numel() >= 512 * dim
+    return not _surely_below(n_rows, max(LEAST_MATMUL_SIDE, least_work // enc_weight.numel()))
+
+
+def _surely_below(size: int, limit: int) -> bool:
+    """`size < limit`, but False in a compiled graph that serves many sizes, and that is not to be split."""
+    if not torch.compiler.is_compiling():
+        return size < limit
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(size < limit)
+
+
+@constant_when_compiled
+def _has_bfloat16_units() -> bool:
+    return processor.has_bfloat16_units()
 
 
 def must_call_gate(gate: nn.Module, built_in: tuple[type, ...]) -> bool:
@@ -190,7 +239,7 @@ def must_call_gate(gate: nn.Module, built_in: tuple[type, ...]) -> bool:
 
 def use_one_call(call: interface.LayerCall, backend: str) -> bool:
     """For a layer of which only x_hat is wanted."""
-    x, gate, top_k, weights, _, frame = call
+    x, gate, top_k, weights, relu, frame = call
     if torch.compiler.is_compiling() or not x.is_cpu or intercepted((x, *gate, *weights, *frame)):
         return False
     if torch.is_grad_enabled() and any_requires_grad(x, gate.weight, gate.bias, *weights):
@@ -198,7 +247,9 @@ def use_one_call(call: interface.LayerCall, backend: str) -> bool:
     if weights.enc_weight.ndim != 3:  # the ops say what is wrong
         return False
     n_charts, chart_dim, dim = weights.enc_weight.shape
-    return choose(backend, x, n_charts, chart_dim, dim, routed=top_k is not None) == "cpu"
+    if choose(backend, x, n_charts, chart_dim, dim, routed=top_k is not None) != "cpu":
+        return False
+    return relu or top_k is not None or not use_two_matmuls(backend, "cpu", x, weights.enc_weight, frame)
 
 
 # The table
@@ -207,7 +258,7 @@ _REFERENCE = "the reference"
 # In order. Under "auto" the first that applies selects the reference. A named backend raises instead.
 _OBSTACLES = (
     Rule(
-        when="the device is neither a CPU, nor a GPU of compute capability 8.0 or newer",
+        when="the device is neither a CPU nor a GPU",
         runs=_REFERENCE,
         why="there are no kernels for it",
         test=_wrong_device,
@@ -225,6 +276,13 @@ _OBSTACLES = (
         test=_in_a_transform,
     ),
     Rule(
+        when="the GPU's compute capability is below 7.5, or is 7.5 (a T4) and the dtype is bfloat16",
+        runs=f"{_REFERENCE}, with one warning",
+        why="the kernels are not compiled for older cards, and bfloat16 needs 8.0",
+        test=_old_card,
+        warns=True,
+    ),
+    Rule(
         when="Triton's interpreter is on, and the dtype is bfloat16",
         runs=_REFERENCE,
         why="the interpreter computes it wrongly",
@@ -240,9 +298,9 @@ _OBSTACLES = (
         warns=True,
     ),
     Rule(
-        when="the device's kernels are not installed",
+        when="the device's kernels are not installed, or do not load",
         runs=f"{_REFERENCE}, with one warning",
-        why="they need a compiler, and on a GPU also Triton",
+        why="they need a compiler, and on a GPU also Triton and Python's headers",
         test=_not_installed,
         warns=True,
     ),
@@ -257,9 +315,11 @@ RULES = (
     ),
     Rule(
         when='a dense mix under "auto" has identity decoders and no chart error',
-        runs="two plain matmuls in place of the reference. Outside a layer they also replace the Triton "
-        "kernels, and the C++ kernels for large float32 calls",
-        why="with no ReLU, the sum over charts folds into the second matmul",
+        runs="two plain matmuls in place of the reference. They also replace the kernels for large calls on "
+        "a GPU (but for a float16 layer), and for large bfloat16 calls on a processor with bfloat16 units. "
+        "Outside a layer, they do so for every call on a GPU, and for large float32 calls on a CPU",
+        why="with no ReLU, the sum over charts folds into the second matmul. The chart error needs each "
+        "chart's own output, so it stays with the kernels",
         test=use_two_matmuls,
     ),
     Rule(
@@ -289,7 +349,11 @@ def explain() -> dict[str, dict[str, str]]:
     obstacles: dict[str, str | None] = {"triton": backends.MISSING["triton"] or "PyTorch sees no GPU"}
     choices = {}
     for device, backend in devices.items():
-        obstacle = backends.MISSING[backend] or _device_obstacle(backend, torch.device(device))
+        obstacle = (
+            backends.why_missing(backend)
+            or _device_obstacle(backend, torch.device(device))
+            or _card_obstacle(torch.device(device), uses_bfloat16=False)
+        )
         obstacles[backend] = obstacle
         fastest = f"{backend}, the fastest for float32, float16 and bfloat16"
         choices[device] = f"reference, because {obstacle}" if obstacle else fastest

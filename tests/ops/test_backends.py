@@ -1,6 +1,7 @@
 """Which backend runs, and what bad input is told."""
 
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -44,6 +45,41 @@ def test_past_a_limit_auto_warns_once_with_the_cost(shape, cost, monkeypatch):
         call(arguments)
         call(arguments)
     assert len(caught) == 1
+
+
+def test_many_sizes_past_a_limit_give_one_warning(monkeypatch):
+    monkeypatch.setattr(dispatch, "_warned", set())
+    with pytest.warns(UserWarning, match="D = 16385") as caught:
+        for n_charts in (1, 2):
+            call(problem(2, 16385, n_charts, 1)[0])
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "runs"),
+    [
+        ((7, 5), torch.float32, True),
+        ((7, 5), torch.float16, True),
+        ((7, 5), torch.bfloat16, False),
+        ((7, 0), torch.float32, False),
+        ((8, 0), torch.bfloat16, True),
+    ],
+    ids=str,
+)
+def test_an_old_card_runs_the_kernels_or_warns_with_the_cost(capability, dtype, runs, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(backends, "why_missing", lambda backend: None)
+    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    weight = SimpleNamespace(is_cuda=True, is_cpu=False, device=torch.device("cuda", 0), dtype=dtype)
+    rows = dispatch.more_demanding(SimpleNamespace(**vars(weight) | {"dtype": torch.float32}), weight)
+    if runs:
+        assert dispatch.choose("auto", rows, 4) == "triton"
+        return
+    with pytest.warns(UserWarning, match="compute capability.* MB"):
+        assert dispatch.choose("auto", rows, 4) == "reference"
+    with pytest.raises(RuntimeError, match="compute capability"):
+        dispatch.choose("triton", rows, 4)
 
 
 def test_triton_refuses_cpu_tensors_without_the_interpreter(monkeypatch):
@@ -92,6 +128,35 @@ def test_missing_kernels_warn_once(monkeypatch):
 def test_bad_arguments_are_named(module, change, error, message):
     with pytest.raises(error, match=message):
         call(problem(4, 5, 3, 2)[0] | change, module=module)
+
+
+WEIGHT_SHAPES = {"enc_weight": (3, 2, 5), "enc_bias": (3, 2), "dec_weight": (3, 5, 2), "dec_bias": (3, 5)}
+EVERY_OP = {
+    "atlas_mix": {"x": (4, 5), "alpha": (4, 3)} | WEIGHT_SHAPES,
+    "routed_mix_with_error": {"x": (4, 5), "alpha": (4, 2), "charts": (4, 2)} | WEIGHT_SHAPES,
+    "decode_mix": {
+        "codes": (4, 2, 2),
+        "alpha": (4, 2),
+        "charts": (4, 2),
+        "dec_weight": (3, 5, 2),
+        "dec_bias": (3, 5),
+        "x": (4, 5),
+    },
+    "gate": {"x": (4, 5), "weight": (3, 5), "bias": (3,)},
+    "top_features": {"x": (4, 5), "enc_weight": (3, 5), "enc_bias": (3,), "dec_weight": (3, 5)},
+    "overlap": {"alpha": (4, 3), "mask": (4,)},
+}
+
+
+@pytest.mark.parametrize("module", [ops, reference], ids=["ops", "reference"])
+@pytest.mark.parametrize("op", EVERY_OP)
+def test_any_argument_on_another_device_is_named(module, op):
+    dtypes = {"charts": torch.int64, "mask": torch.bool}
+    arguments = {name: torch.ones(shape, dtype=dtypes.get(name)) for name, shape in EVERY_OP[op].items()}
+    options = {"top_k": 2} if op == "top_features" else {}
+    for name, value in arguments.items():
+        with pytest.raises(ValueError, match=rf"{name}( must be on .*)?'s device"):
+            getattr(module, op)(**arguments | {name: value.to("meta")}, **options)
 
 
 def test_bad_backend_and_mask():
