@@ -15,6 +15,11 @@ _ROWS_PER_CENTRE = 256  # more would hardly move a centre
 _SEEDING_ROUNDS = 64
 _SEEDING_TRIALS = 3
 _LLOYD_FLOP = 6e11  # caps the iterations at thousands of charts
+# Wide rows are seeded and first iterated on in a random projection. A wider one would keep distances better
+# than to a tenth, and save less time.
+_SKETCH_DIM = 128
+_LEAST_DIM_SKETCHED = 4 * _SKETCH_DIM
+_LAST_ITERATIONS = 2  # these work on the rows themselves, and move no starved centre
 _STARVED = 0.1  # of an even share
 # Float32 rounds a squared distance by about 1e-7, which must stay well under one unit of the logits.
 _LEAST_TEMPERATURE = 1e-5
@@ -38,24 +43,49 @@ def find_cover(rows: Tensor, n_charts: int, seed: int) -> Cover:
     if len(rows) > (enough := max(_ROWS_PER_CENTRE * n_charts, 4096)):
         chosen = torch.randperm(len(rows), generator=generator, device="cpu")[:enough].to(rows.device)
         rows = rows[chosen]
-    ones = rows.new_ones(len(rows))
-    centres = _seed_centres(rows, n_charts, generator)
     flop = len(rows) * n_charts * (2 * rows.shape[1] + 200)  # finding a minimum waits on memory
     iterations = min(max(int(_LLOYD_FLOP / flop), 4), 10)
-    for iteration in range(iterations):
-        errors, labels = join_blocks((block.min(1) for block in squared_distances(rows, centres)), len(rows))
-        # Unlike index_add_, a sum over sorted bags repeats bit for bit on a GPU.
-        by_label, order = labels.sort(stable=True)
-        starts = torch.searchsorted(by_label, torch.arange(n_charts, device=rows.device))
-        mass = torch.nn.functional.embedding_bag(order, ones[:, None], starts, mode="sum")
-        sums = torch.nn.functional.embedding_bag(order, rows, starts, mode="sum")
-        centres = torch.where(mass > 0, sums / mass, centres)
-        starved = mass[:, 0] < _STARVED * mass.mean()
-        if iteration < iterations - 2 and starved.any():
+
+    points = _sketch(rows, generator)
+    centres = _seed_centres(points, n_charts, generator)
+    for _ in range(iterations - _LAST_ITERATIONS):
+        errors, labels = _assign(points, centres)
+        centres, counts = _means(points, labels, centres)
+        starved = counts < _STARVED * len(rows) / n_charts
+        if starved.any():
             # Half way from a well-fed centre to one of its rows: on the row, it would win that row alone.
             donors = _draw(errors.clamp(min=0) * ~starved[labels], int(starved.sum()), generator)
-            centres[starved] = (rows[donors] + centres[labels[donors]]) / 2
-    return Cover(centres, usual_temperature(rows, ones, centres))
+            centres[starved] = (points[donors] + centres[labels[donors]]) / 2
+
+    if points is not rows:
+        nearest_rows = nearest(centres, points, 1)[1][:, 0]  # for a centre that no row is assigned to
+        centres, _ = _means(rows, _assign(points, centres)[1], rows[nearest_rows])
+    for _ in range(_LAST_ITERATIONS):
+        centres, _ = _means(rows, _assign(rows, centres)[1], centres)
+    return Cover(centres, usual_temperature(rows, rows.new_ones(len(rows)), centres))
+
+
+def _sketch(rows: Tensor, generator: torch.Generator) -> Tensor:
+    """A random projection of wide `rows`, which roughly keeps their distances. Others stay as they are."""
+    if rows.shape[1] < _LEAST_DIM_SKETCHED:
+        return rows
+    directions = torch.randn(rows.shape[1], _SKETCH_DIM, generator=generator, device="cpu", dtype=rows.dtype)
+    return rows @ (directions / _SKETCH_DIM**0.5).to(rows.device)
+
+
+def _assign(rows: Tensor, centres: Tensor) -> list[Tensor]:
+    """Each row's squared distance from its nearest centre, and that centre's index. Both are [N]."""
+    return join_blocks((block.min(1) for block in squared_distances(rows, centres)), len(rows))
+
+
+def _means(rows: Tensor, labels: Tensor, defaults: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean [m, D] and the count [m] of the rows with each label. An unused label keeps its default."""
+    # Unlike index_add_, a sum over sorted bags repeats bit for bit on a GPU.
+    by_label, order = labels.sort(stable=True)
+    bounds = torch.searchsorted(by_label, torch.arange(len(defaults) + 1, device=rows.device))
+    counts = bounds.diff()
+    sums = torch.nn.functional.embedding_bag(order, rows, bounds[:-1], mode="sum")
+    return torch.where(counts[:, None] > 0, sums / counts[:, None], defaults), counts
 
 
 def _draw(odds: Tensor, count: int, generator: torch.Generator) -> Tensor:

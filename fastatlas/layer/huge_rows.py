@@ -124,7 +124,7 @@ def find_extent(rows: Tensor, chart_dim: int) -> Extent:
 
 def rms_radius(rows: Tensor) -> Tensor:
     """The root mean square distance of `rows` [N, D] from their mean."""
-    return (rows - rows.mean(0)).square().sum(-1).mean().sqrt()
+    return _distances(rows, rows.mean(0)).square().mean().sqrt()
 
 
 def _distances(rows: Tensor, point: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fastatlas._folders import as_path
 from fastatlas.layer import AtlasAutoencoder
@@ -17,7 +16,7 @@ from fastatlas.training.fingerprints import DataFingerprint
 from fastatlas.training.formats import Progress, Record
 from fastatlas.training.isolation import changes_undone
 from fastatlas.training.loop import Reporting, Run, TrainResult
-from fastatlas.training.metrics import Log
+from fastatlas.training.metrics import Log, LoggedRows
 from fastatlas.training.plan import Plan
 from fastatlas.training.ranks import Ranks, find_ranks
 from fastatlas.training.saving import train_with_checkpoints
@@ -216,7 +215,7 @@ def _isolated(on_log: Callable[[Log], object], layer: AtlasAutoencoder) -> Calla
     return call
 
 
-def _read_validation(validation: Data, layer: AtlasAutoencoder, ranks: Ranks) -> Tensor:
+def _read_validation(validation: Data, layer: AtlasAutoencoder, ranks: Ranks) -> LoggedRows:
     like = layer.enc_weight.new_empty(0, layer.dim)
     serving = Serving(like, _VALIDATION_CHUNK_ROWS, sample_rows=0, seed=0, rank=ranks.rank)
     try:
@@ -230,4 +229,4 @@ def _read_validation(validation: Data, layer: AtlasAutoencoder, ranks: Ranks) ->
         if str(error).startswith("data must"):
             error.args = (f"validation {error}",)
         raise
-    return rows
+    return LoggedRows(rows, layer.chart_dim)

@@ -13,8 +13,9 @@ from fastatlas.layer import AtlasAutoencoder
 from fastatlas.layer.huge_rows import Extent, find_extent
 from fastatlas.layer.revival import revive_in_training
 from fastatlas.training import metrics
+from fastatlas.training.first_features import aim_features
 from fastatlas.training.formats import Progress
-from fastatlas.training.metrics import Log
+from fastatlas.training.metrics import Log, LoggedRows
 from fastatlas.training.plan import Plan, Round, Schedule
 from fastatlas.training.reach import bring_within_reach
 from fastatlas.training.settings import Settings
@@ -53,7 +54,7 @@ class Reporting(NamedTuple):
     progress: bool
     log_every: int | None
     on_log: Callable[[Log], object] | None  # called on rank 0, with the layer in eval mode
-    validation: Tensor | None = None
+    validation: LoggedRows | None = None
 
 
 class Run:
@@ -85,6 +86,7 @@ class Run:
         self.step = 0
         self.rows = 0
         self.history: list[Log] = []
+        self._logged_sample: LoggedRows | None = None
 
     def train(
         self, rounds: Iterable[Round], after_step: Callable[[Progress], None] | None = None
@@ -142,12 +144,20 @@ class Run:
                     f"initialise the layer, got {len(rows)}"
                 )
             layer.initialize(rows, seed=self.settings.seed)
+            if layer.dictionary is not None:
+                aim_features(layer, self._without_huge(rows), self.settings.seed)
         elif self.extent is not None:
             bring_within_reach(layer, rows[self.extent.loss_weights(rows) > 0])
         self.ranks.copy_from_rank_0([*layer.parameters(), *layer.buffers()])
         self.stepper.reset()
         if self.step == 0:
             self._log(current.schedule)
+
+    def _without_huge(self, rows: Tensor) -> Tensor:
+        if self.extent is None:
+            return rows
+        is_huge = self.extent.is_huge(rows)
+        return rows[~is_huge] if is_huge.any() else rows
 
     def _train_on(
         self, current: Round, bar: "tqdm[Any]", after_step: Callable[[Progress], None] | None
@@ -197,7 +207,7 @@ class Run:
         sample = self.ranks.pooled(self._sample(), self.settings.sample_rows * self.ranks.size)
         if self.extent is not None:
             # Huge rows would attract all that is revived. A cluster's centre keeps the cluster's chart alive.
-            sample = torch.cat([sample[~self.extent.is_huge(sample)], self.extent.cluster_centres])
+            sample = torch.cat([self._without_huge(sample), self.extent.cluster_centres])
         if len(sample) < layer.n_charts or (sample == sample[0]).all():  # it could place no chart
             return
         seed = self.settings.seed + self.step
@@ -209,6 +219,13 @@ class Run:
     def _sample(self) -> Tensor:
         with self.ranks.together():
             return self.plan.shuffler.sample()
+
+    def _sample_for_logs(self) -> LoggedRows:
+        """A stream's sample keeps changing. Any other is the same tensor each time, and is sorted once."""
+        sample = self._sample()
+        if self._logged_sample is None or self._logged_sample.rows is not sample:
+            self._logged_sample = LoggedRows(sample, self.layer.chart_dim)
+        return self._logged_sample
 
     def _log_every(self, schedule: Schedule) -> int:
         """By default from the run's length or, while that is unknown, from the next power of ten."""
@@ -224,12 +241,9 @@ class Run:
         log: Log = {"step": self.step, "rows": self.rows, "lr": rate}
         with evaluating(layer):
             if self.settings.sample_rows:
-                sample = self._sample()
-                log |= metrics.errors(layer, sample, self.ranks)
-                log |= metrics.usage(layer, sample, self.ranks)
+                log |= metrics.sample_log(layer, self._sample_for_logs(), self.ranks)
             if reporting.validation is not None:
-                errors = metrics.errors(layer, reporting.validation, self.ranks)
-                log |= {f"validation_{name}": value for name, value in errors.items()}
+                log |= metrics.validation_log(layer, reporting.validation, self.ranks)
             self.history.append(log)
             with self.ranks.together():
                 if reporting.on_log is not None and self.ranks.rank == 0:

@@ -99,6 +99,13 @@ def _take(tables: list[Any], starts: np.ndarray, positions: Tensor) -> Tensor:
     for which in np.flatnonzero(np.diff(cuts)):
         table = tables[which]
         own = positions.numpy()[cuts[which] : cuts[which + 1]] - starts[which]
-        index = np.unravel_index(own, table.shape[:-1])
-        parts.append(as_tensor(table[index[0] if len(index) == 1 else index]))
+        parts.append(as_tensor(_rows_of(table, own)))
     return parts[0] if len(parts) == 1 else torch.cat([part.to(parts[0].device) for part in parts])
+
+
+def _rows_of(table: Any, positions: np.ndarray) -> Any:
+    if table.ndim > 2:
+        return table[np.unravel_index(positions, table.shape[:-1])]
+    if isinstance(table, Tensor):  # this copies whole rows, several times as fast as indexing
+        return table.index_select(0, torch.from_numpy(positions).to(table.device))
+    return table[positions]

@@ -12,8 +12,9 @@ def test_the_cover_is_as_tight_as_scikit_learns(n_charts):
     assert inertia < 1.1 * KMeans(n_charts, n_init=1, random_state=0).fit(rows.numpy()).inertia_
 
 
-def test_more_charts_than_distinct_rows():
-    rows = torch.eye(3).repeat(10, 1)
+@pytest.mark.parametrize("dim", [3, 512])
+def test_more_charts_than_distinct_rows(dim):
+    rows = torch.eye(3, dim).repeat(10, 1)
     centres, temperature, _ = find_cover(rows, 12, seed=0)
     assert torch.cdist(rows, centres).amin(1).max() < 1e-3
     assert centres.isfinite().all()
@@ -52,3 +53,11 @@ def test_an_accelerator_gets_far_larger_blocks():
     on_cpu = torch.zeros(1, 1).expand(65536, 4096)
     assert len(row_blocks(on_cpu, 4096)) == 256
     assert len(row_blocks(on_cpu.to("meta"), 4096)) == 8
+
+
+def test_a_cover_of_wide_rows_is_as_tight_as_scikit_learns_and_finds_a_small_piece():
+    rows = torch.rand(1500, 6) @ torch.randn(6, 512) / 16
+    rows[:5] += torch.randn(512) / 4
+    distances = torch.cdist(rows, find_cover(rows, 30, seed=0).centres).amin(1)
+    assert distances.square().sum() < 1.1 * KMeans(30, n_init=1, random_state=0).fit(rows.numpy()).inertia_
+    assert distances[:5].max() < 2
