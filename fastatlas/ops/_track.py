@@ -105,7 +105,9 @@ def _track_routed(call: TrackCall, charts: Tensor, mask: Tensor | None) -> None:
     alpha, n_rows = counted_rows(call.alpha, mask)
     charts = as_rows(charts) if charts.dtype == torch.int64 else as_rows(charts).long()
     if mask is not None:
-        charts = charts.where(mask.bool().reshape(-1, 1), 0)
+        # A masked row adds zeros. They go to all charts in turn, since a GPU adds to one entry of W serially.
+        in_turn = torch.arange(charts.numel(), device=charts.device).remainder_(len(total)).view(charts.shape)
+        charts = charts.where(mask.bool().reshape(-1, 1), in_turn)
     _check_range(charts, len(total))
 
     with LOCK:

@@ -103,7 +103,7 @@ def limits(arch, dtype, chart_dim=MAX_CHART_DIM, with_error=True):
     )
     for n_rows in (16, 100, 2**23 + 1):
         launches += compile_layer_step(arch, replace(case, n_rows=n_rows))
-    assert {launch.name for launch in launches} >= DOT_KERNELS - {"backward_once"}
+    assert {launch.name for launch in launches} >= DOT_KERNELS - {"forward", "backward_once"}
     assert_launchable(arch, launches + compile_overlap(arch, 2**23 + 1, MAX_CHARTS))
 
 
@@ -126,7 +126,7 @@ def features(arch):
             "rank",
             "gate_rows",
             "feature_grad",
-            "gate_weight",
+            "routed_gate_weight",
         }
         assert_launchable(arch, launches)
 

@@ -1,10 +1,13 @@
 """What a layer asks of a GPU: how many launches, and that none of them waits for the device."""
 
+import math
+
 import pytest
 import torch
 from torch.profiler import profile, record_function
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastatlas import AtlasAutoencoder, atlas_loss
+from fastatlas import AtlasAutoencoder, atlas_loss, ops
 from fastatlas.ops._track import TrackCall, _track
 from tests.targets import slow
 
@@ -107,3 +110,63 @@ def test_nor_does_the_tracker(routed):
             )
         )
     assert not WAITING & {event.name.removeprefix("aten::") for event in recorded.events()}
+
+
+@pytest.fixture
+def grids(triton_target, monkeypatch):
+    """The number of programs in each kernel that is asked for. None of them runs."""
+    noted = {}
+
+    def note(kernel, grid):
+        noted[kernel.fn.__name__.removesuffix("_kernel")] = math.prod(grid)
+        return lambda *arguments, **options: None
+
+    monkeypatch.setattr(jit.KernelInterface, "__getitem__", note)
+    return noted
+
+
+@pytest.mark.parametrize("n_rows", [1, 33, 256])
+@pytest.mark.parametrize(("dim", "n_charts", "top_k"), [(4096, 64, None), (4096, 64, 4), (64, 4096, None)])
+def test_the_gate_of_a_few_tokens_is_shared_over_the_gpu(grids, triton_target, n_rows, dim, n_charts, top_k):
+    x, weight = (torch.zeros(size, dim, device=triton_target.device) for size in (n_rows, n_charts))
+    ops.gate(x, weight.bfloat16(), None, top_k=top_k, backend="triton")
+    assert grids["partial_logits"] >= 32
+
+
+@pytest.mark.parametrize("n_features", [2048, 65536])
+def test_so_are_one_tokens_features(grids, triton_target, n_features):
+    weight = torch.empty(n_features, 256, dtype=torch.bfloat16, device=triton_target.device)
+    ops.top_features(weight[:1], weight, weight[:, 0], weight, top_k=32, backend="triton")
+    assert grids.get("partial_logits", grids["select"]) >= 128
+
+
+@pytest.mark.parametrize(
+    ("dim", "n_charts", "expected"),
+    [(768, 64, ["forward"]), (4096, 64, ["encode", "decode"]), (4096, 2, ["forward"])],
+)
+def test_a_wide_dense_forward_passes_over_x_once(grids, dim, n_charts, expected):
+    from benchmarks.gpu.cases import Case, forward, make_inputs
+
+    forward(make_inputs(Case(65536, dim, n_charts, 16), "meta"))
+    assert list(grids) == expected
+
+
+def test_the_tracker_piles_padded_rows_onto_no_one_entry():
+    most = []
+
+    class CountEntries(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            if function is torch.ops.aten.scatter_add_.default:
+                most.append(int(arguments[2].bincount().max()))
+            return function(*arguments, **options or {})
+
+    alpha, charts = torch.rand(2048, 64).topk(8)
+    for mask in (None, torch.arange(2048) % 2 == 0, torch.arange(2048) < 100):
+        total, count = torch.zeros(64, 64).double(), torch.zeros(()).double()
+        with CountEntries():
+            _track(TrackCall(total, count, torch.ones(64).double(), alpha, mask, charts, 0.0, "auto"))
+        dense = (
+            torch.zeros(2048, 64).scatter(1, charts, alpha).double()[slice(None) if mask is None else mask]
+        )
+        torch.testing.assert_close(total, torch.minimum(dense[:, :, None], dense[:, None]).sum(0))
+    assert max(most[1:]) <= 2 * most[0]

@@ -195,6 +195,9 @@ def backward_codes(call: MixBackwardCall, problem: Problem) -> tuple[Tensor, Ten
         programs = cdiv(n_rows, tile.rows) * cdiv(problem.n_charts, tile.charts)
         grad_alpha = alpha.new_empty(alpha.shape)
     grad_codes = call.codes.new_empty(call.codes.shape)
+    if problem.routed and forward.mask is not None:  # no run holds a masked row
+        grad_alpha = grad_alpha.where(forward.mask[:, None], 0)
+        grad_codes.zero_()
     backward_codes_kernel[(programs,)](
         call.grad_x_hat,
         call.grad_error,

@@ -128,9 +128,24 @@ def counted_rows(mask: tl.tensor, rows: tl.tensor, row_valid: tl.tensor) -> tl.t
 
 
 @triton.jit
+def to_frame(
+    tile: tl.tensor,
+    origin: tl.tensor,  # [D], or None with the scale
+    scale: tl.tensor,
+    cols: tl.tensor,
+    col_valid: tl.tensor,
+) -> tl.tensor:
+    """(tile - origin) / scale in float32."""
+    tile = tile.to(tl.float32)
+    if origin is not None:
+        tile = (tile - tl.load(origin + cols, col_valid, 0.0)[None, :]) * (1 / tl.load(scale))
+    return tile
+
+
+@triton.jit
 def load_framed(
     x: tl.tensor,
-    origin: tl.tensor,  # [D], or None with the scale
+    origin: tl.tensor,
     scale: tl.tensor,
     rows: tl.tensor,
     counted: tl.tensor,
@@ -138,12 +153,9 @@ def load_framed(
     col_valid: tl.tensor,
     P: tl.constexpr,
 ) -> tl.tensor:
-    """(x - origin) / scale in float32, and zeros for the rows that don't count."""
-    tile = load_tile(x, P.dim, rows, counted, cols, col_valid).to(tl.float32)
-    if origin is not None:
-        tile = (tile - tl.load(origin + cols, col_valid, 0.0)[None, :]) * (1 / tl.load(scale))
-        tile = tl.where(counted[:, None], tile, 0.0)
-    return tile
+    """A tile of x after `to_frame`, with zeros for the rows that don't count."""
+    tile = to_frame(load_tile(x, P.dim, rows, counted, cols, col_valid), origin, scale, cols, col_valid)
+    return tile if origin is None else tl.where(counted[:, None], tile, 0.0)
 
 
 @triton.jit

@@ -15,6 +15,11 @@ from fastatlas_kernels.triton.forward import forward
 from fastatlas_kernels.triton.small_backward import small_backward
 from fastatlas_kernels.triton.small_forward import is_small, small_forward
 
+# `forward` passes over its rows once for each tile of encoder outputs. The rows of all running programs,
+# about 16,000, stay in L2 meanwhile only if a row takes at most this many bytes. `encode` instead gives the
+# same rows to programs that run together, so x comes from memory once at any width.
+_WIDEST_ROW_IN_L2 = 2048
+
 
 def dense_forward(call: MixCall, outputs: MixOutputs, frame: OutputFrame, problem: Problem) -> None:
     if is_small(problem.dim, problem.chart_dim):
@@ -22,7 +27,9 @@ def dense_forward(call: MixCall, outputs: MixOutputs, frame: OutputFrame, proble
         return
     n_rows, codes = len(call.alpha), codes_buffer(call, outputs, problem)
     tile = tile_for("forward", problem)
-    if cdiv(n_rows, tile.rows) >= tile.programs:  # the row tiles alone fill the GPU
+    fills_the_gpu = cdiv(n_rows, tile.rows) >= tile.programs
+    one_pass = problem.n_charts * problem.chart_dim <= tile.units
+    if fills_the_gpu and (one_pass or problem.dim * call.dtype.itemsize <= _WIDEST_ROW_IN_L2):
         forward(call, codes, outputs, frame, problem, tile)
     else:
         prefix = "few_" if n_rows <= FEW_ROWS else ""

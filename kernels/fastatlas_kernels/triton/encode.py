@@ -82,9 +82,13 @@ def encode_kernel(
 
 def codes_buffer(call: MixCall, outputs: MixOutputs, problem: Problem) -> Tensor:
     """[N, width, d]: the codes that are saved for backward, or else scratch memory."""
-    if call.save:
-        return outputs.codes
-    return outputs.codes.new_empty(len(call.alpha), problem.width, problem.chart_dim)
+    if not call.save:
+        return outputs.codes.new_empty(len(call.alpha), problem.width, problem.chart_dim)
+    if (
+        problem.routed and call.mask is not None
+    ):  # no run holds a masked row, so nothing else writes its codes
+        outputs.codes.zero_()
+    return outputs.codes
 
 
 def encode(call: MixCall, plan: Tensor | None, codes: Tensor, problem: Problem, tile: Tile) -> None:

@@ -1,7 +1,7 @@
 """Top-k features, on the routed gate's kernels. Only `feature_grad_kernel` is their own.
 
 y = sum_j v_j Wd_j and dx = sum_j dv_j We_j have the form of a gate's dx, so `sum_by_row` computes them.
-The gradients of Wd and We have the form of a gate's dw, so `sum_by_chart` computes those.
+The gradients of Wd and We have the form of a gate's dw, so `sum_by_chosen_chart` computes those.
 """
 
 import triton
@@ -18,8 +18,9 @@ from fastatlas_kernels.interface import (
 )
 from fastatlas_kernels.triton.blocks import load_tile, relu_backward, row_span, span
 from fastatlas_kernels.triton.config import cdiv, on_device_of, tile_for
-from fastatlas_kernels.triton.gate import gate_problem, logits_tile, sum_by_chart, sum_by_row
+from fastatlas_kernels.triton.gate import gate_problem, sum_by_row
 from fastatlas_kernels.triton.gate_routed import rank, select
+from fastatlas_kernels.triton.gate_weight import sum_by_chosen_chart
 from fastatlas_kernels.triton.routing import make_plan
 
 
@@ -55,7 +56,7 @@ def features_forward(call: FeaturesCall) -> FeaturesOutputs:
     with on_device_of(x):
         encoder, decoder = Gate(call.enc_weight, call.enc_bias), Gate(call.dec_weight)
         problem = gate_problem(encoder, call.top_k, routed=True)._replace(relu=True)
-        candidates = select(x, encoder, problem, logits_tile(x, problem))
+        candidates = select(x, encoder, problem)
         rank(candidates, None, outputs.values, outputs.indices, None, problem)
         sum_by_row(outputs.values, outputs.indices, decoder, outputs.y, problem)
     return outputs
@@ -87,6 +88,8 @@ def features_backward(call: FeaturesBackwardCall) -> FeaturesGradients:
             sum_by_row(grad_logits, indices, encoder, grads.x, problem)
         plan = make_plan(indices, problem.n_charts)
         # The decoder has no bias. Its sum for one goes to the encoder's, and the next line overwrites it.
-        sum_by_chart(values, indices, plan, call.grad_y, decoder, grads.dec_weight, grads.enc_bias, problem)
-        sum_by_chart(grad_logits, indices, plan, x, encoder, grads.enc_weight, grads.enc_bias, problem)
+        sum_by_chosen_chart(
+            values, indices, plan, call.grad_y, decoder, grads.dec_weight, grads.enc_bias, problem
+        )
+        sum_by_chosen_chart(grad_logits, indices, plan, x, encoder, grads.enc_weight, grads.enc_bias, problem)
     return grads

@@ -13,24 +13,27 @@ from fastatlas_kernels.interface import (
     gate_outputs,
 )
 from fastatlas_kernels.triton.config import (
-    FEW_ROWS,
     MIN_DOT,
+    TURING,
     Problem,
-    Tile,
     architecture,
     cdiv,
+    has_nvidia_tensor_cores,
     on_device_of,
     tile_for,
 )
 from fastatlas_kernels.triton.gate_dense import dense_gate
-from fastatlas_kernels.triton.gate_grads import gate_rows_kernel, gate_weight_kernel, logits_grad_kernel
+from fastatlas_kernels.triton.gate_grads import gate_rows_kernel, logits_grad_kernel
 from fastatlas_kernels.triton.gate_routed import rank, select
+from fastatlas_kernels.triton.gate_weight import sum_by_chart, sum_by_chosen_chart
 from fastatlas_kernels.triton.routing import make_plan
 
 
 def gate_problem(gate: Gate, width: int, routed: bool) -> Problem:
-    # NVIDIA's tensor cores reach float32's accuracy by three TF32 products. AMD's take float32 itself.
-    precision = "tf32x3" if architecture().startswith("sm_") else "ieee"
+    # 16-bit weights go to the bfloat16 tensor cores: see `exact_dot.py`. For float32 ones, NVIDIA's reach
+    # float32's accuracy by three TF32 products, and AMD's take float32 itself.
+    half = gate.weight.dtype != torch.float32 and architecture() != TURING
+    precision = "tf32x3" if has_nvidia_tensor_cores() else "ieee"
     n_charts, dim = gate.weight.shape
     return Problem(
         dim=dim,
@@ -41,13 +44,9 @@ def gate_problem(gate: Gate, width: int, routed: bool) -> Problem:
         routed=routed,
         relu=False,
         with_error=False,
-        half=False,
+        half=half,
         precision=precision,
     )
-
-
-def logits_tile(x: Tensor, problem: Problem) -> Tile:
-    return tile_for("few_gate" if len(x) <= FEW_ROWS else "gate", problem)
 
 
 def _gate(call: GateCall) -> Gate:
@@ -62,12 +61,11 @@ def gate_forward(call: GateCall) -> GateOutputs:
     entropy = outputs.entropy if call.with_entropy else None
     with on_device_of(x):
         problem = gate_problem(gate, outputs.alpha.shape[1], routed=call.top_k is not None)
-        tile = logits_tile(x, problem)
         if call.top_k is None:
-            dense_gate(x, gate, outputs.alpha, entropy, problem, tile)
+            dense_gate(x, gate, outputs.alpha, entropy, problem)
             return outputs
         widest = problem._replace(width=call.n_tracked) if call.n_tracked else problem
-        candidates = select(x, gate, widest, tile)
+        candidates = select(x, gate, widest)
         rank(candidates, call.mask, outputs.alpha, outputs.charts, entropy, problem)
         if call.n_tracked:
             rank(candidates, call.mask, outputs.tracked_alpha, outputs.tracked_charts, None, widest)
@@ -97,8 +95,11 @@ def gate_backward(call: GateBackwardCall) -> GateGradients:
         )
         if call.need_grad_x:
             sum_by_row(grad_logits, charts, gate, grads.x, problem)
-        plan = None if charts is None else make_plan(charts, problem.n_charts)
-        sum_by_chart(grad_logits, charts, plan, x, gate, grads.weight, grads.bias, problem)
+        if charts is None:
+            sum_by_chart(grad_logits, x, gate, grads.weight, grads.bias, problem)
+        else:
+            plan = make_plan(charts, problem.n_charts, gate.mask)
+            sum_by_chosen_chart(grad_logits, charts, plan, x, gate, grads.weight, grads.bias, problem)
     return grads
 
 
@@ -108,37 +109,3 @@ def sum_by_row(factors: Tensor, charts: Tensor | None, gate: Gate, out: Tensor, 
     gate_rows_kernel[(cdiv(n_rows, tile.rows) * cdiv(problem.dim, tile.cols),)](
         factors, charts, gate, out, n_rows, problem, tile, **tile.options
     )
-
-
-def sum_by_chart(
-    factors: Tensor,
-    charts: Tensor | None,
-    plan: Tensor | None,
-    x: Tensor,
-    gate: Gate,
-    grad_weight: Tensor,
-    grad_bias: Tensor,
-    problem: Problem,
-) -> None:
-    """grad_weight[i] = sum_n factors[n, i] x[n], and grad_bias[i] = sum_n factors[n, i]."""
-    n_rows, tile = len(x), tile_for("gate_weight" if charts is None else "routed_gate_weight", problem)
-    groups, blocks = cdiv(problem.n_charts, tile.units), cdiv(problem.dim, tile.cols)
-    n_slices = max(1, min(tile.programs // (groups * blocks), cdiv(n_rows, tile.rows)))
-    # A single slice is the gradient itself. Several are still to be added up, and so stay in float32.
-    weight_slices, bias_slices = grad_weight, grad_bias
-    if n_slices > 1:
-        weight_slices = factors.new_empty(n_slices, problem.n_charts, problem.dim)
-        bias_slices = factors.new_empty(n_slices, problem.n_charts)
-    gate_weight_kernel[groups, blocks, n_slices](
-        factors, charts, plan, x, gate, weight_slices, bias_slices, n_rows, problem, tile, **tile.options
-    )
-    if n_slices > 1:
-        _add_slices(weight_slices, grad_weight)
-        _add_slices(bias_slices, grad_bias)
-
-
-def _add_slices(slices: Tensor, out: Tensor) -> None:
-    if out.dtype == slices.dtype:
-        torch.sum(slices, 0, out=out)
-    else:
-        out.copy_(slices.sum(0))

@@ -4,37 +4,9 @@ import triton
 import triton.language as tl
 
 from fastatlas_kernels.interface import NEGLIGIBLE_LOGIT
-from fastatlas_kernels.triton.blocks import load_framed, load_tile, span, store_tile
+from fastatlas_kernels.triton.blocks import load_tile, span, store_tile
 
 _NEGLIGIBLE = tl.constexpr(NEGLIGIBLE_LOGIT)
-
-
-@triton.jit
-def find_logits(
-    x: tl.tensor,
-    gate: tl.tuple,
-    rows: tl.tensor,
-    counted: tl.tensor,
-    charts: tl.tensor,
-    chart_valid: tl.tensor,
-    P: tl.constexpr,
-    T: tl.constexpr,
-) -> tl.tensor:
-    """[T.rows, T.units]. A distance gate sums |c|^2 from the same loads."""
-    logits = tl.full((T.rows, T.units), 0, tl.float32)
-    squares = tl.full((T.units, T.depth), 0, tl.float32)
-    for first in range(0, P.dim, T.depth):
-        cols, col_valid = span(first, T.depth, P.dim)
-        framed = load_framed(x, gate.centre, gate.scale, rows, counted, cols, col_valid, P)
-        weight = load_tile(gate.weight, P.dim, charts, chart_valid, cols, col_valid).to(tl.float32)
-        logits = tl.dot(framed, tl.trans(weight), logits, input_precision=P.precision)
-        if gate.temperature is not None:
-            squares += weight * weight
-    if gate.temperature is not None:
-        logits = (2 * logits - tl.sum(squares, 1)[None, :]) * (1 / tl.load(gate.temperature))
-    if gate.bias is not None:
-        logits += tl.load(gate.bias + charts, chart_valid, 0.0).to(tl.float32)[None, :]
-    return logits
 
 
 @triton.jit

@@ -3,21 +3,14 @@
     dx = gain / scale * sum_i dl_i w_i      db_i = sum over rows of dl_i
     dw_i = gain * (sum over rows of dl_i r - db_i w_i), whose last term only a distance gate has
 
-Routed, each sum takes the chosen pairs alone.
+Routed, each sum takes the chosen pairs alone. `gate_weight.py` has the sums over rows.
 """
 
 import triton
 import triton.language as tl
 
-from fastatlas_kernels.triton.blocks import (
-    counted_rows,
-    load_framed,
-    load_tile,
-    only_if,
-    row_span,
-    span,
-    store_tile,
-)
+from fastatlas_kernels.triton.blocks import counted_rows, load_tile, row_span, span, store_tile
+from fastatlas_kernels.triton.exact_dot import add_product, finish_product, start_product
 from fastatlas_kernels.triton.gate_blocks import gain_of
 
 
@@ -85,72 +78,21 @@ def gate_rows_kernel(
     blocks = tl.cdiv(P.dim, T.cols)
     rows, row_valid = row_span(tl.program_id(0) // blocks, n_rows, T.rows)
     cols, col_valid = span(tl.program_id(0) % blocks * T.cols, T.cols, P.dim)
-    total = tl.full((T.rows, T.cols), 0, tl.float32)
     if P.routed:
+        total = tl.full((T.rows, T.cols), 0, tl.float32)
         for slot in range(P.width):
             chosen = tl.load(charts + rows * P.width + slot, row_valid, 0)
             weight = load_tile(gate.weight, P.dim, chosen, row_valid, cols, col_valid).to(tl.float32)
             total += tl.load(grad_logits + rows * P.width + slot, row_valid, 0.0)[:, None] * weight
     else:
+        sums = start_product(T.rows, T.cols)
         for first in range(0, P.n_charts, T.units):
             some, chart_valid = span(first, T.units, P.n_charts)
-            weight = load_tile(gate.weight, P.dim, some, chart_valid, cols, col_valid).to(tl.float32)
+            weight = load_tile(gate.weight, P.dim, some, chart_valid, cols, col_valid)
             grads = load_tile(grad_logits, P.width, rows, row_valid, some, chart_valid)
-            total = tl.dot(grads, weight, total, input_precision=P.precision)
+            sums = add_product(sums, grads, weight, P)
+        total = finish_product(sums)
     total *= gain_of(gate)
     if gate.scale is not None:
         total *= 1 / tl.load(gate.scale)
     store_tile(grad_x, P.dim, rows, row_valid, cols, col_valid, total)
-
-
-@triton.jit(do_not_specialize=["n_rows"])
-def gate_weight_kernel(
-    grad_logits: tl.tensor,  # [N, width]
-    charts: tl.tensor,  # [N, k], or None
-    plan: tl.tensor,  # or None
-    x: tl.tensor,  # [N, D]
-    gate: tl.tuple,
-    grad_weight: tl.tensor,  # out: [slices, m, D]
-    grad_bias: tl.tensor,  # out: [slices, m]
-    n_rows: tl.tensor,
-    P: tl.constexpr,
-    T: tl.constexpr,
-) -> None:
-    """A program takes T.units charts, a tile of columns, and a slice of the rows or of their pairs."""
-    first = tl.program_id(0) * T.units
-    own, chart_valid = span(first, T.units, P.n_charts)
-    cols, col_valid = span(tl.program_id(1) * T.cols, T.cols, P.dim)
-    if P.routed:
-        start, stop = tl.load(plan + first), tl.load(plan + tl.minimum(first + T.units, P.n_charts))
-    else:
-        start, stop = tl.full((), 0, tl.int64), n_rows.to(tl.int64)
-    length = tl.cdiv(stop - start, tl.num_programs(2) * T.rows) * T.rows
-    begin = start + tl.program_id(2) * length
-    stop = tl.minimum(stop, begin + length)
-
-    total = tl.full((T.units, T.cols), 0, tl.float32)
-    bias_sums = tl.full((T.rows, T.units), 0, tl.float32)
-    for origin in range(begin, stop, T.rows):
-        rows = tl.cast(origin, tl.int64) + tl.arange(0, T.rows)
-        row_valid = rows < stop
-        if P.routed:
-            pairs = tl.load(plan + (P.n_charts + 1) + rows, row_valid, 0)
-            rows = pairs // P.width
-            matches = tl.load(charts + pairs, row_valid, -1)[:, None] == own[None, :]
-            grads = tl.where(matches, tl.load(grad_logits + pairs, row_valid, 0.0)[:, None], 0.0)
-        else:
-            grads = load_tile(grad_logits, P.width, rows, row_valid, own, chart_valid)
-        framed = load_framed(
-            x, gate.centre, gate.scale, rows, counted_rows(gate.mask, rows, row_valid), cols, col_valid, P
-        )
-        total = tl.dot(tl.trans(grads), framed, total, input_precision=P.precision)
-        bias_sums += grads
-
-    bias_sum = tl.sum(bias_sums, 0)
-    if gate.temperature is not None:
-        total -= bias_sum[:, None] * load_tile(gate.weight, P.dim, own, chart_valid, cols, col_valid).to(
-            tl.float32
-        )
-    slots = tl.program_id(2).to(tl.int64) * P.n_charts + own
-    store_tile(grad_weight, P.dim, slots, chart_valid, cols, col_valid, total * gain_of(gate))
-    tl.store(grad_bias + slots, bias_sum, only_if(tl.program_id(1) == 0, chart_valid))

@@ -1,4 +1,4 @@
-"""The routed gate, which never holds [N, m].
+"""The routed gate, whose memory does not grow as N m.
 
 `select` keeps each row's best logits in registers as the charts go by. When there are too few row tiles to
 fill the GPU, the charts are split among programs too. `rank` then sorts these candidates and takes their
@@ -16,10 +16,12 @@ from torch import Tensor
 
 from fastatlas_kernels.interface import Gate
 from fastatlas_kernels.triton.blocks import activate, counted_rows, row_span, span
-from fastatlas_kernels.triton.config import Problem, Tile, cdiv, power_of_two, tile_for
-from fastatlas_kernels.triton.gate_blocks import find_logits, softmax_in_place
+from fastatlas_kernels.triton.config import Problem, cdiv, power_of_two, tile_for
+from fastatlas_kernels.triton.gate_blocks import softmax_in_place
+from fastatlas_kernels.triton.gate_logits import find_logits, prepare_logits
 
 _MOST_KEPT = 64  # keys that a row holds in registers. A larger k takes several rounds over the charts
+_MANY_KEYS = 256  # with more candidates than this in a row, `rank` gives each row a whole program
 _LOWEST = tl.constexpr(-(2**63) + 1)  # below every key
 _HIGHEST = tl.constexpr(2**63 - 1)
 _INDEX = tl.constexpr(2**31 - 1)
@@ -54,12 +56,14 @@ def _keep_best(kept: tl.tensor, keys: tl.tensor) -> tl.tensor:
     return kept
 
 
-@triton.jit(do_not_specialize=["n_rows", "n_blocks"])
+@triton.jit(do_not_specialize=["n_rows", "n_sections", "n_blocks"])
 def select_kernel(
     x: tl.tensor,  # [N, D]
     gate: tl.tuple,
+    partial: tl.tensor,  # [N, n_sections, m], or None
     candidates: tl.tensor,  # out: [N, parts, ROUNDS, KEPT] keys
     n_rows: tl.tensor,
+    n_sections: tl.tensor,
     n_blocks: tl.tensor,  # of charts, in a part
     P: tl.constexpr,
     T: tl.constexpr,
@@ -75,7 +79,8 @@ def select_kernel(
         kept = tl.full((T.rows, KEPT), _LOWEST, tl.int64) + slots  # distinct, so each swap replaces one
         for first in range(begin, tl.minimum(begin + n_blocks * T.units, P.n_charts), T.units):
             charts, chart_valid = span(first, T.units, P.n_charts)
-            keys = _keys(find_logits(x, gate, rows, counted, charts, chart_valid, P, T), charts)
+            logits = find_logits(x, gate, partial, n_sections, rows, counted, charts, chart_valid, P, T)
+            keys = _keys(logits, charts)
             kept = _keep_best(kept, tl.where(chart_valid[None, :] & (keys < ceiling[:, None]), keys, _LOWEST))
         place = (rows * tl.num_programs(1) + tl.program_id(1)) * ROUNDS + turn
         tl.store(candidates + place[:, None] * KEPT + slots, kept, row_valid[:, None])
@@ -121,9 +126,10 @@ def _keys_in_registers(problem: Problem) -> int:
     return min(max(power_of_two(problem.width), 2), _MOST_KEPT)
 
 
-def select(x: Tensor, gate: Gate, problem: Problem, tile: Tile) -> Tensor:
+def select(x: Tensor, gate: Gate, problem: Problem) -> Tensor:
     """The candidates [N, some number] of each row: keys that include those of its k largest logits."""
     n_rows, kept = len(x), _keys_in_registers(problem)
+    tile, partial, n_sections = prepare_logits(x, gate, problem)
     rounds, row_tiles = cdiv(problem.width, kept), cdiv(n_rows, tile.rows)
     # The charts are split into parts until the grid is full, but a part has at least 8 k charts.
     parts = max(1, min(tile.programs // row_tiles, problem.n_charts // (8 * problem.width)))
@@ -131,7 +137,18 @@ def select(x: Tensor, gate: Gate, problem: Problem, tile: Tile) -> Tensor:
     parts = cdiv(problem.n_charts, n_blocks * tile.units)
     candidates = x.new_empty((n_rows, parts * rounds * kept), dtype=torch.int64)
     select_kernel[row_tiles, parts](
-        x, gate, candidates, n_rows, n_blocks, problem, tile, rounds, kept, **tile.options
+        x,
+        gate,
+        partial,
+        candidates,
+        n_rows,
+        n_sections,
+        n_blocks,
+        problem,
+        tile,
+        rounds,
+        kept,
+        **tile.options,
     )
     return candidates
 
@@ -146,7 +163,8 @@ def rank(
 ) -> None:
     """Write each row's k best candidates to `charts`, and their weights to `alpha`."""
     n_rows, n_keys = candidates.shape
-    tile = tile_for("gate_rank", problem._replace(dim=problem.n_charts))
+    kernel = "long_gate_rank" if n_keys > _MANY_KEYS else "gate_rank"
+    tile = tile_for(kernel, problem._replace(dim=problem.n_charts))
     rank_kernel[(cdiv(n_rows, tile.rows),)](
         candidates,
         mask,

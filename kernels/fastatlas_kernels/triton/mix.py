@@ -93,7 +93,9 @@ def mix_forward(call: MixCall) -> MixOutputs:
         for chunk, chunk_outputs in _row_chunks(call, outputs, problem):
             plan = None
             if chunk.charts is not None:
-                plan = make_plan(chunk.charts, problem.n_charts, out=outputs.plan if call.save else None)
+                plan = make_plan(
+                    chunk.charts, problem.n_charts, chunk.mask, out=outputs.plan if call.save else None
+                )
             frame = OutputFrame()
             if chunk.scale is not None:
                 frame = OutputFrame(chunk.x, chunk.mask, chunk.shift, chunk.scale)

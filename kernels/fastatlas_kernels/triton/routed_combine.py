@@ -1,6 +1,7 @@
 """Add up each row's k outputs over a chunk of columns, in the order of `charts`.
 
-A row with a chart out of range gets NaN: `expand` wrote nothing for that pair.
+A row with a chart out of range gets NaN: `expand` wrote nothing for that pair. Nor did it for a masked row,
+whose sums are zero.
 """
 
 import triton
@@ -10,6 +11,7 @@ from torch import Tensor
 from fastatlas_kernels.interface import MixCall, MixOutputs
 from fastatlas_kernels.triton.blocks import (
     OutputFrame,
+    counted_rows,
     error_in_data_units,
     load_tile,
     row_span,
@@ -24,6 +26,7 @@ from fastatlas_kernels.triton.routed_expand import ColumnChunk
 def combine_kernel(
     buffer: tl.tensor,  # [N, k, blocks in the chunk, T.cols]
     charts: tl.tensor,  # [N, k]
+    mask: tl.tensor,  # [N], or None
     alpha: tl.tensor,  # [N, k], or None for a plain sum
     x: tl.tensor,  # [N, D]
     x_hat: tl.tensor,  # out: [N, D]
@@ -36,6 +39,7 @@ def combine_kernel(
     T: tl.constexpr,
 ) -> None:
     rows, row_valid = row_span(tl.program_id(0), n_rows, T.rows)
+    counted = counted_rows(mask, rows, row_valid)
     block = first_block + tl.program_id(1)
     cols, col_valid = span(block * T.cols, T.cols, P.dim)
     x_tile = 0.0 if errors is None else load_tile(x, P.dim, rows, row_valid, cols, col_valid).to(tl.float32)
@@ -44,15 +48,13 @@ def combine_kernel(
     alpha_sum = tl.full((T.rows,), 0, tl.float32)
     for slot in tl.range(P.width, loop_unroll_factor=4):
         pairs = rows * P.width + slot
-        chart = tl.load(charts + pairs, row_valid, 0)
+        chart = tl.load(charts + pairs, counted, 0)
         valid = (chart >= 0) & (chart < P.n_charts)
         weight = tl.where(
             valid, 1.0 if alpha is None else tl.load(alpha + pairs, row_valid, 0.0), float("nan")
         )
         places = pairs * tl.num_programs(1) + tl.program_id(1)
-        y = load_tile(buffer, T.cols, places, row_valid & valid, tl.arange(0, T.cols), col_valid).to(
-            tl.float32
-        )
+        y = load_tile(buffer, T.cols, places, counted & valid, tl.arange(0, T.cols), col_valid).to(tl.float32)
         mixture += weight[:, None] * y
         if errors is not None:
             squares += weight[:, None] * (y - x_tile) * (y - x_tile)
@@ -76,6 +78,7 @@ def combine_outputs(
     combine_kernel[cdiv(n_rows, tile.rows), len(chunk.blocks)](
         chunk.buffer,
         call.charts,
+        call.mask,
         call.alpha,
         call.x,
         outputs.x_hat,
@@ -96,6 +99,7 @@ def combine_gradients(call: MixCall, chunk: ColumnChunk, grad_x: Tensor, problem
     combine_kernel[cdiv(n_rows, tile.rows), len(chunk.blocks)](
         chunk.buffer,
         call.charts,
+        call.mask,
         alpha=None,
         x=call.x,
         x_hat=grad_x,
