@@ -1,0 +1,252 @@
+"""How far the kernels are from the float64 reference, on a user's own layer and batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fastatlas._torch import autocast_dtype, float64_device, to_float64
+from fastatlas.checking import paths
+from fastatlas.checking.inputs import checked_rows, copy_of, require_finite_rows
+from fastatlas.checking.paths import Batch, Path, Results
+from fastatlas.layer import AtlasAutoencoder
+from fastatlas.ops import backends, dispatch
+
+# An error can pass its bound by chance: one rounding may flip a ReLU or a top-k choice in the kernels, and
+# not in plain PyTorch. So it must also pass it on this many nudged copies of the rows, which round
+# differently. With fewer, chance would fail a right kernel more often. A wrong one takes longer with more.
+_N_CONFIRMATIONS = 10
+_FROM_THE_GATE = ("alpha", "entropy", "overlap", "route")  # as accurate as float32, whatever the dtype
+
+
+class NoKernelRan(AssertionError):
+    """The layer runs in plain PyTorch, so there was no kernel to check."""
+
+
+@dataclass(frozen=True)
+class ParityReport:
+    """Printing it gives a table.
+
+    Attributes:
+        errors: `errors[backend][quantity]` is |ours - exact| / |exact|, in the 2-norm. A training step's
+            quantities are "x_hat", "chart_error", "entropy", "alpha", "x.grad", "<parameter>.grad" and, with
+            a tracker, "overlap". The other paths' start with the path's name, as in "inference: x_hat".
+        skipped: for each backend that cannot run this layer here, the reason.
+        failures: a sentence for each quantity that a backend gets wrong. Empty if the kernels are right.
+    """
+
+    errors: dict[str, dict[str, float]]
+    skipped: dict[str, str]
+    failures: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        quantities = list(next(iter(self.errors.values()), {}))
+        width = max(map(len, quantities), default=0)
+        lines = [" " * width + "".join(f"{backend:>11}" for backend in self.errors)]
+        for quantity in quantities:
+            cells = "".join(f"{errors[quantity]:11.1e}" for errors in self.errors.values())
+            lines.append(f"{quantity:<{width}}{cells}")
+        return "\n".join([*lines, *self.skipped.values(), *self.failures])
+
+
+def _relative_error(found: Tensor, exact: Tensor, mask: Tensor | None = None) -> float:
+    """The absolute error where the exact value is all zeros. A masked row must have no error at all."""
+    wide = to_float64(found)
+    if mask is not None:
+        mask = mask.to(exact.device)
+        expected = exact[~mask].to(found.dtype).double()
+        if not wide[~mask].isclose(expected, rtol=0, atol=0, equal_nan=True).all():
+            return math.inf
+        wide, exact = wide[mask], exact[mask]
+    return float((wide - exact).norm()) / (float(exact.norm()) or 1.0)
+
+
+def _errors(found: Results, exact: Results, mask: Tensor | None) -> dict[str, float]:
+    by_row = {name: _relative_error(rows, exact.by_row[name], mask) for name, rows in found.by_row.items()}
+    return by_row | {name: _relative_error(sums, exact.summed[name]) for name, sums in found.summed.items()}
+
+
+class _Truth:
+    """The float64 results of one path on one batch, and how far plain PyTorch is from them."""
+
+    def __init__(self, layer: AtlasAutoencoder, batch: Batch, path: Path, seed: int = 0) -> None:
+        self.batch = batch.tokens(seed) if path.one_token else batch
+        rows_at_once = _rows_for_the_reference(layer)
+        wide = copy_of(layer, "reference").to(float64_device(batch.x.device)).double()
+        self._exact = paths.run(wide, self.batch.in_float64(), path, rows_at_once)
+        plain = paths.run(copy_of(layer, "reference"), self.batch, path, rows_at_once)
+        self.plain_errors = _errors(plain, self._exact, self.batch.mask)
+
+    def errors_of(self, layer: AtlasAutoencoder, path: Path) -> dict[str, float]:
+        rows_at_once = 1 if path.one_token else max(1, len(self.batch.x))
+        return _errors(paths.run(layer, self.batch, path, rows_at_once), self._exact, self.batch.mask)
+
+    def bound(self, name: str) -> float:
+        """Twice plain PyTorch's error. That may be 0 by luck, so rounding is allowed for besides."""
+        x, plain = self.batch.x, self.plain_errors[name]
+        two_roundings = 2 * torch.finfo(torch.float32 if name in _FROM_THE_GATE else autocast_dtype(x)).eps
+        longest_sum = math.sqrt(max(x.shape)) * torch.finfo(torch.float32).eps
+        return 2 * (plain if math.isfinite(plain) else 0) + max(two_roundings, longest_sum)
+
+    def past_the_bound(self, errors: dict[str, float]) -> set[str]:
+        return {name for name, error in errors.items() if not error <= self.bound(name)}  # NaN is past it
+
+
+def _rows_for_the_reference(layer: AtlasAutoencoder) -> int:
+    """How many rows plain PyTorch takes at once, so that what it holds for each of them fits."""
+    floats_per_row = max(
+        (layer.top_k or layer.n_charts) * layer.dim,
+        layer.n_charts,
+        layer.n_features or 0,
+        (layer.feature_k or 0) * layer.dim,
+    )
+    return max(1, backends.REFERENCE_CHUNK // floats_per_row)
+
+
+def _confirmed(
+    copied: AtlasAutoencoder, batch: Batch, first: Path, suspects: dict[Path, set[str]]
+) -> dict[Path, set[str]]:
+    """The quantities of each path that stay past their bound when the rows are nudged."""
+    for seed in range(1, _N_CONFIRMATIONS + 1):
+        suspects = {path: names for path, names in suspects.items() if names}
+        if not suspects:
+            break
+        truth = _Truth(copied, batch.nudged(copied.centre, seed), first, seed)
+        suspects = {
+            path: names & truth.past_the_bound(truth.errors_of(copied, path))
+            for path, names in suspects.items()
+        }
+    return suspects
+
+
+def _label(path: Path, name: str) -> str:
+    return f"{path.name}: {name}" if path.name else name
+
+
+def _check_group(
+    report: ParityReport,
+    backend: str,
+    copied: AtlasAutoencoder,
+    batch: Batch,
+    group: Sequence[Path],
+    truth: _Truth,
+) -> None:
+    """Add one backend's errors on a group of paths to `report`, and its failures."""
+    errors = {path: truth.errors_of(copied, path) for path in group}
+    suspects = {path: truth.past_the_bound(errors[path]) for path in group}
+    confirmed = _confirmed(copied, batch, group[0], suspects)
+
+    for path in group:
+        # The kernels repeat bit for bit. A miss that the same rows don't repeat is a race, and no rounding.
+        again = truth.errors_of(copied, path) if suspects[path] else errors[path]
+        for name, error in errors[path].items():
+            label = _label(path, name)
+            report.errors[backend][label] = error
+            report.errors["reference"][label] = truth.plain_errors[name]
+            if name not in suspects[path]:
+                continue
+            is_erratic = not math.isclose(error, again[name], abs_tol=truth.bound(name))
+            if name in confirmed.get(path, ()) or is_erratic or not math.isfinite(error):
+                report.failures.append(
+                    f'{label} on "{backend}" is off by {error:.1e}. Its bound is {truth.bound(name):.1e}, '
+                    f"and plain PyTorch is off by {truth.plain_errors[name]:.1e}."
+                )
+
+
+def _obstacle(copied: AtlasAutoencoder, batch: Batch) -> str | None:
+    """Why the layer's named backend cannot run it, or None. Such a backend runs or raises."""
+    try:
+        paths.run(copied, batch.part(slice(0)), Path("", training=True, details=True), 1)
+    except RuntimeError as error:
+        if not str(error).endswith(dispatch.ADVICE):
+            raise
+        return str(error).removesuffix(dispatch.ADVICE)
+    return None
+
+
+def _own_kernels(layer: AtlasAutoencoder, x: Tensor) -> str:
+    """The backend that `layer` asks for on x's device."""
+    if layer.backend == "auto":
+        return "triton" if x.is_cuda else "cpu"
+    return layer.backend
+
+
+@torch.inference_mode(False)
+def _compare(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None, kernels: Sequence[str]) -> ParityReport:
+    """`check_parity`, for the backends in `kernels`."""
+    batch = Batch.of(layer, *checked_rows(layer, x, mask))
+    copies, skipped = {}, {}
+    for backend in kernels:
+        copied = copy_of(layer, backend)
+        if obstacle := _obstacle(copied, batch):
+            skipped[backend] = obstacle
+            continue
+        if backend == _own_kernels(layer, x):
+            copied.backend = layer.backend  # "auto" may take a quicker path than the named backend does
+        copies[backend] = copied
+
+    report = ParityReport({backend: {} for backend in (*copies, "reference")}, skipped)
+    for group in paths.GROUPS:
+        truth = _Truth(layer, batch, group[0])
+        for backend, copied in copies.items():
+            _check_group(report, backend, copied, batch, group, truth)
+        if not copies:
+            report.errors["reference"] |= {_label(group[0], n): e for n, e in truth.plain_errors.items()}
+    return report
+
+
+def check_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None) -> ParityReport:
+    """Run copies of `layer` on every path, with every backend that can, and compare them with float64.
+
+    The paths are training, inference, one token and the others that docs/checking.md lists. The backends run
+    in the layer's dtype, and under autocast if that is on. The "reference" column is plain PyTorch at that
+    precision. The layer, its gradients, its tracker and torch's random state stay as they are.
+
+    Args:
+        layer: the layer to check.
+        x: the rows, [..., D].
+        mask: [...], true for the rows that count.
+
+    Returns:
+        A `ParityReport`, which prints as a table.
+
+    Example:
+        >>> layer, x = fastatlas.AtlasAutoencoder(16, 4, 2), torch.randn(100, 16)
+        >>> fastatlas.check_parity(layer, x).errors["reference"]["x_hat"] < 1e-5
+        True
+    """
+    return _compare(layer, x, mask, ("triton", "cpu"))
+
+
+def assert_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None) -> None:
+    """Assert that the kernels which `layer` uses on x are as accurate as plain PyTorch, on every path.
+
+    Each output and each gradient may be twice as far from float64 as plain PyTorch's is in the same dtype,
+    plus rounding. Call it under autocast to check that. The layer, its gradients, its tracker and torch's
+    random state stay as they are.
+
+    Args:
+        layer: the layer to check.
+        x: the rows, [..., D]. Those that count must be finite.
+        mask: [...], true for the rows that count.
+
+    Raises:
+        AssertionError: naming each quantity that is past its bound; or if no kernel ran, with the reason.
+
+    Example:
+        >>> layer, x = fastatlas.AtlasAutoencoder(16, 4, 2), torch.randn(100, 16)
+        >>> layer.initialize(x)
+        >>> fastatlas.assert_parity(layer, x)
+    """
+    __tracebackhide__ = True  # pytest then shows the user's own line
+    require_finite_rows(*checked_rows(layer, x, mask))
+    kernels = _own_kernels(layer, x)
+    if kernels == "reference":
+        raise NoKernelRan('No kernel ran: the layer has backend="reference".')
+    report = _compare(layer, x, mask, [kernels])
+    if report.skipped:
+        raise NoKernelRan(f"No kernel ran: {report.skipped[kernels]}")
+    if report.failures:
+        raise AssertionError("\n  ".join(["The kernels disagree with float64:", *report.failures]))
