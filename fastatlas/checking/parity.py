@@ -42,11 +42,12 @@ class ParityReport:
     failures: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        quantities = list(next(iter(self.errors.values()), {}))
+        quantities = list(max(self.errors.values(), key=len, default={}))
         width = max(map(len, quantities), default=0)
         lines = [" " * width + "".join(f"{backend:>11}" for backend in self.errors)]
         for quantity in quantities:
-            cells = "".join(f"{errors[quantity]:11.1e}" for errors in self.errors.values())
+            column_errors = (errors.get(quantity) for errors in self.errors.values())
+            cells = "".join(" " * 11 if error is None else f"{error:11.1e}" for error in column_errors)
             lines.append(f"{quantity:<{width}}{cells}")
         return "\n".join([*lines, *self.skipped.values(), *self.failures])
 
@@ -190,10 +191,15 @@ def _compare(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None, kernels: S
     report = ParityReport({backend: {} for backend in (*copies, "reference")}, skipped)
     for group in paths.GROUPS:
         truth = _Truth(layer, batch, group[0])
+        report.errors["reference"] |= {
+            _label(group[0], name): error for name, error in truth.plain_errors.items()
+        }
         for backend, copied in copies.items():
-            _check_group(report, backend, copied, batch, group, truth)
-        if not copies:
-            report.errors["reference"] |= {_label(group[0], n): e for n, e in truth.plain_errors.items()}
+            # Triton's interpreter takes seconds for a call. Unless the layer asks for it, it runs one step.
+            is_brief = backend == "triton" and x.is_cpu and layer.backend != "triton"
+            chosen = [path for path in group if not (is_brief and path.name)]
+            if chosen:
+                _check_group(report, backend, copied, batch, chosen, truth)
     return report
 
 

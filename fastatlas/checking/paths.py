@@ -10,7 +10,7 @@ from fastatlas._torch import to_float64, without_autocast
 from fastatlas.checking.inputs import keeping_random_state
 from fastatlas.layer import AtlasAutoencoder
 
-_N_TOKENS = 3  # the rows that are also run one at a time. More would steady their errors, and take longer.
+_N_TOKENS = 8  # the rows that are also run one at a time. More would steady their errors, and take longer.
 # How far `Batch.nudged` moves a row, as a share of its distance from the data's centre. It must be far
 # enough to change every rounding, and near enough to leave the same charts in use.
 _NUDGE = 1 / 64
