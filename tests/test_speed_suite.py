@@ -1,12 +1,17 @@
 """The speed suite's own honesty: peers compute what we compute, and a slowdown is caught."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks.speed import contenders
+from benchmarks.machine import ROOT
+from benchmarks.speed import contenders, report
 from benchmarks.speed.__main__ import main
-from benchmarks.speed.cases import Case, cases
+from benchmarks.speed.cases import Case, cases, cases_in_dtype, cases_of_shape
 from benchmarks.speed.record import Record, regressions
 
 
@@ -16,7 +21,7 @@ from benchmarks.speed.record import Record, regressions
     ids=lambda c: c.name,
 )
 def test_peers_agree_with_the_kernels(case):
-    names = [name for name in contenders.names(case) if name not in contenders.YARDSTICKS]
+    names = [name for name in contenders.names(case, "cpu") if name not in contenders.YARDSTICKS]
     # A plain layer has other parameters, but the same output and the same gradient of x.
     compared = slice(1 if case.op == "layer" else None)
     ours, *others = (list(contenders.build(case, name, "cpu")())[compared] for name in names)
@@ -61,7 +66,7 @@ def test_compare_judges_ratios_and_not_times():
 def test_the_quickest_turn_counts_and_only_a_hopeless_peer_loses_its_turns():
     record, case = recorded(0.5, 0.05), Case("wide", (2048, 768, 32, 16))
     record.add(case, "chunked", 0.3, 10**8)
-    assert [name for name in contenders.names(case) if record.is_outclassed(case, name)] == ["chunked"]
+    assert [name for name in record.seconds(case) if not record.needs_turn(case, name, 1)] == ["chunked"]
     for seconds in (0.01, 0.02):
         record.add(case, contenders.OURS, seconds, None)
     result = record.results()[case.name]
@@ -80,6 +85,90 @@ def test_a_run_that_was_cut_short_is_no_baseline(tmp_path):
     refused = CliRunner().invoke(main, ["keep", str(tmp_path / "run.json")])
     assert refused.exit_code == 1 and "--resume" in refused.output
     for case in cases("cpu", smoke=False):
-        for name in contenders.names(case):
+        for name in contenders.names(case, "cpu"):
             record.add(case, name, 1, 0)
     assert record.missing() == []
+
+
+def planned_run(path):
+    record = recorded(0.01, 0.05)
+    case = Case("wide", (2048, 768, 32, 16))
+    record.plan([case])
+    for name in contenders.names(case, "cpu"):
+        record.add(case, name, 1, 0)
+    record.content["trial"] = False
+    record.write(path)
+    return record
+
+
+def test_a_few_cases_can_be_a_baseline_but_not_of_two_commits(tmp_path):
+    record, baseline = planned_run(tmp_path / "run.json"), tmp_path / "baseline.json"
+    keep = ["keep", str(tmp_path / "run.json"), "--baseline", str(baseline)]
+    assert CliRunner().invoke(main, keep).exit_code == 0
+    assert [case.name for case in Record.read(baseline).planned()] == ["wide/forward"]
+
+    later = Record.begin("cpu", None)
+    later.content["machine"]["commit"] = "another"
+    later.resume(record)
+    later.write(tmp_path / "run.json")
+    refused = CliRunner().invoke(main, keep)
+    assert refused.exit_code == 1 and "one commit" in refused.output
+
+
+def test_a_run_is_not_resumed_on_other_hardware():
+    later = Record.begin("cpu", None)
+    later.content["machine"]["threads"] += 1
+    with pytest.raises(ValueError, match="threads"):
+        later.resume(recorded(0.01, 0.05))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_every_layer_can_be_timed_in_every_dtype_under_a_name_of_its_own(device, dtype):
+    suite = cases(device, smoke=False)
+    chosen = cases_in_dtype(suite, dtype)
+    assert {case.dtype for case in chosen} == {dtype}
+    assert {case.family for case in chosen} >= {case.family for case in suite if case.op == "layer"}
+    assert len({case.name for case in (*suite, *chosen)}) == len({*suite, *chosen})
+
+
+@pytest.mark.parametrize("shape", ["1,2,3", "8,4,2,x", "8,4,0,1", "8,4,2,1,3"])
+def test_a_bad_shape_is_refused(shape):
+    with pytest.raises(ValueError, match="--shape must"):
+        cases_of_shape(shape, "float32")
+
+
+def test_the_readme_has_bfloat16_beside_float32_and_marks_a_loss():
+    record = Record.begin("cpu", None)
+    case = Case("layer-wide", (2048, 768, 32, 16), op="layer")
+    for timed, peer in ((case, 2), (case.in_dtype("bfloat16"), 0.999)):
+        record.add(timed, contenders.OURS, 1, 0)
+        record.add(timed, "looped", peer, 0)
+    assert report.headline_table(record).endswith("| wide | 2048, 768, 32, 16 | 2.0x |  | **0.99x** |  |")
+
+
+def run_suite(*options):
+    command = [sys.executable, "-m", "pytest", "benchmarks", "-p", "no:cacheprovider", "-q", *options]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_pytest_benchmark_saves_and_draws_a_shape_of_ones_own(tmp_path):
+    saved = tmp_path / "saved.json"
+    run_suite(
+        *("--device", "cpu", "--dtype", "float16", "--shape", "5,8,4,2,2", "-k", "forward/fastatlas/0"),
+        *(f"--benchmark-json={saved}", f"--benchmark-histogram={tmp_path / 'times'}"),
+    )
+    content = json.loads(saved.read_text())
+    assert content["machine_info"]["torch"] == torch.__version__ and content["machine_info"]["hardware"]
+    (timed,) = content["benchmarks"]
+    assert timed["param"] == "cpu/layer-5x8x4x2x2-float16/forward/fastatlas/0"
+    assert timed["params"].items() >= {"rows": 5, "top_k": 2, "dtype": "float16", "device": "cpu"}.items()
+    assert len(list(tmp_path.glob("times*.svg"))) == 1
+
+
+@pytest.mark.slow
+def test_benchmark_disable_runs_each_contender_once():
+    assert "2 passed" in run_suite("--benchmark-disable", "--shape=5,8,4,2", "-k", "/fastatlas/")

@@ -3,12 +3,14 @@
 import dataclasses
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from benchmarks import machine
 from benchmarks.speed.cases import Case, cases
 from benchmarks.speed.contenders import OP, OURS, YARDSTICKS, names
+from fastatlas.checking import timing
 
 BASELINES = machine.RESULTS / "speed"
 
@@ -16,13 +18,17 @@ BASELINES = machine.RESULTS / "speed"
 class Result(NamedTuple):
     case: Case
     seconds: float
-    peak_bytes: int
+    peak_bytes: int | None
     peak_share: float | None
     peer: str | None  # the fastest; the next three fields are None with it
     peer_seconds: float | None
     peer_bytes: int | None  # the least of any peer
     speedup: float | None
     over_op: float | None  # a layer's time over its yardsticks'
+
+
+def _as_case(fields: dict[str, Any]) -> Case:
+    return Case(**fields | {"shape": tuple(fields["shape"])})
 
 
 def _of_peers(seconds: dict[str, float]) -> dict[str, float]:
@@ -36,9 +42,9 @@ class Record:
 
     @classmethod
     def begin(cls, device: str, path: Path | None) -> Self:
-        return cls(
-            {"machine": machine.describe(device), "device": device, "peak_flops": None, "cases": {}}, path
-        )
+        about = machine.describe(device)
+        content = {"machine": about, "commits": [about["commit"]], "device": device}
+        return cls(content | {"peak_flops": None, "cases": {}}, path)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -50,6 +56,25 @@ class Record:
             partial = path.with_suffix(".partial")
             partial.write_text(json.dumps(self.content, indent=1) + "\n", encoding="utf-8")
             partial.replace(path)
+
+    def resume(self, earlier: "Record") -> None:
+        """Carry on from an earlier run, which must have been made on the same hardware."""
+        now, before = self.content["machine"], earlier.content["machine"]
+        for key in ("hardware", "isa", "threads", "torch"):
+            if now[key] != before[key]:
+                raise ValueError(f"--resume needs the earlier run's {key}, {before[key]}, got {now[key]}")
+        commits = dict.fromkeys([*earlier.content.get("commits", [before["commit"]]), now["commit"]])
+        self.content = earlier.content | {"commits": list(commits)}
+
+    def plan(self, chosen: Iterable[Case]) -> None:
+        """Note the cases that a run means to time, so that `missing` can tell if it was cut short."""
+        self.content.setdefault("planned", {}).update({c.name: dataclasses.asdict(c) for c in chosen})
+        self.write(self.path)
+
+    def planned(self) -> list[Case]:
+        if "planned" not in self.content:
+            return cases(self.content["device"], smoke=False)
+        return [_as_case(fields) for fields in self.content["planned"].values()]
 
     def add_peak(self, flops: float) -> None:
         self.content["peak_flops"] = max(flops, self.content["peak_flops"] or 0)
@@ -65,13 +90,17 @@ class Record:
         self.write(self.path)
 
     def has(self, case: Case, contender: str) -> bool:
-        entry = self.content["cases"].get(case.name, {})
-        return contender in entry.get("seconds", ()) or f"{case.name}/{contender}" in self.content.get(
-            "out_of_memory", ()
-        )
+        return contender in self.seconds(case) or self.was_skipped(case, contender)
 
-    def add_out_of_memory(self, case: Case, contender: str) -> None:
-        self.content.setdefault("out_of_memory", []).append(f"{case.name}/{contender}")
+    def seconds(self, case: Case) -> dict[str, float]:
+        """Each contender's quickest call so far."""
+        return dict(self.content["cases"].get(case.name, {}).get("seconds", {}))
+
+    def was_skipped(self, case: Case, contender: str) -> bool:
+        return f"{case.name}/{contender}" in self.content.get("skipped", ())
+
+    def add_skipped(self, case: Case, contender: str, reason: str) -> None:
+        self.content.setdefault("skipped", {})[f"{case.name}/{contender}"] = reason
         self.write(self.path)
 
     def add_fault(self, case: Case, contender: str) -> None:
@@ -81,16 +110,18 @@ class Record:
     def count_faults(self, case: Case, contender: str) -> int:
         return list(self.content.get("faults", ())).count(f"{case.name}/{contender}")
 
-    def missing(self) -> list[str]:
-        """The cases that a whole run has, and this one has not finished."""
-        wanted = cases(self.content["device"], smoke=False)
-        return [case.name for case in wanted if not all(self.has(case, name) for name in names(case))]
+    def missing(self, wanted: Iterable[Case] | None = None) -> list[str]:
+        """The cases that this run has not finished, among `wanted`, or else among those that it planned."""
+        device = self.content["device"]
+        return [
+            case.name
+            for case in (self.planned() if wanted is None else wanted)
+            if not all(self.has(case, name) for name in names(case, device))
+        ]
 
-    def is_outclassed(self, case: Case, contender: str) -> bool:
-        """Whether this is a peer so far behind another that noise cannot be the reason."""
-        times = self.content["cases"].get(case.name, {}).get("seconds", {})
-        peers = _of_peers(times)
-        return contender in peers and peers[contender] > 4 * min(peers.values())
+    def needs_turn(self, case: Case, contender: str, turn: int) -> bool:
+        seconds = self.seconds(case)
+        return timing.needs_turn(contender, turn, seconds[contender], _of_peers(seconds))
 
     @property
     def baseline_path(self) -> Path:
@@ -106,7 +137,7 @@ class Record:
         for name, entry in self.content["cases"].items():
             if OURS not in entry["seconds"]:
                 continue
-            case, seconds, peak = Case(**entry["case"]), entry["seconds"][OURS], self.content["peak_flops"]
+            case, seconds, peak = _as_case(entry["case"]), entry["seconds"][OURS], self.content["peak_flops"]
             others = _of_peers(entry["seconds"])
             peer = min(others, key=others.__getitem__, default=None)
             results[name] = Result(
@@ -116,7 +147,10 @@ class Record:
                 case.flop / seconds / peak if case.flop and peak else None,
                 peer,
                 others[peer] if peer else None,
-                min((entry["bytes"][other] for other in others), default=None),
+                min(
+                    (size for name, size in entry["bytes"].items() if name in others and size is not None),
+                    default=None,
+                ),
                 others[peer] / seconds if peer else None,
                 seconds / sum(entry["seconds"].get(name, 0) for name in YARDSTICKS)
                 if OP in entry["seconds"]
@@ -140,8 +174,7 @@ def regressions(run: Record, baseline: Record, tolerance: float) -> list[str]:
         if now.over_op and (old := before[name].over_op) and now.over_op * (1 - tolerance) > old:
             found.append(f"{name}: time over its op's rose from {old:.2f} to {now.over_op:.2f}")
         # A few pages either way are the allocator's doing.
-        if now.peak_bytes * (1 - tolerance) > before[name].peak_bytes + 2**23:
-            found.append(
-                f"{name}: peak memory rose from {before[name].peak_bytes:,} to {now.peak_bytes:,} bytes"
-            )
+        old_bytes = before[name].peak_bytes
+        if now.peak_bytes and old_bytes is not None and now.peak_bytes * (1 - tolerance) > old_bytes + 2**23:
+            found.append(f"{name}: peak memory rose from {old_bytes:,} to {now.peak_bytes:,} bytes")
     return found

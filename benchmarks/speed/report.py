@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import docs, machine
 from benchmarks.speed.record import Record, Result
 
+_DTYPES = ("float32", "bfloat16")
+_PASSES = {False: ("forward", "#1f6f8b"), True: ("training step", "#e0893d")}  # by `step`: name and colour
 # Targets that relate two of our own results.
 _RELATIONS = (
     ("wide-1-thread/forward", "wide/forward", "seconds", "at least 1.7 on two threads"),
@@ -32,8 +35,11 @@ def _about(record: Record) -> str:
     return f"{about['hardware']} ({cores}), torch {about['torch']}, commit {about['commit']}"
 
 
-def _ratio(result: Result) -> str:
-    return "" if result.speedup is None else f"{result.speedup:.1f}x"
+def _ratio(result: Result | None) -> str:
+    """A case that we lose is in bold, and never rounds up to 1."""
+    if result is None or result.speedup is None:
+        return ""
+    return f"{result.speedup:.1f}x" if result.speedup >= 1 else f"**{min(result.speedup, 0.99):.2f}x**"
 
 
 def _targets(result: Result) -> Iterator[str]:
@@ -52,7 +58,15 @@ def _shape(result: Result) -> str:
     n_rows, _, n_charts, _ = result.case.shape
     if result.case.op == "overlap":
         return f"N {n_rows}, m {n_charts}"
-    return ", ".join(map(str, result.case.shape)) + (f", k {result.case.top_k}" if result.case.top_k else "")
+    case = result.case
+    extras = [f"k {case.top_k}"] if case.top_k else []
+    extras += [f"hidden {case.hidden_dim}"] if case.hidden_dim else []
+    extras += [f"top {case.feature_k} of {case.n_features} features"] if case.n_features else []
+    return ", ".join([*map(str, case.shape), *extras])
+
+
+def _megabytes(size: int | None) -> str:
+    return "" if size is None else f"{size / 1e6:.0f}"
 
 
 _COLUMNS: dict[str, Callable[[Result], str]] = {
@@ -67,8 +81,8 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
     "Speed-up": _ratio,
     "Over its op": lambda result: f"{result.over_op:.2f}" if result.over_op else "",
     "Share of peak": lambda result: f"{result.peak_share:.0%}" if result.peak_share else "",
-    "MB": lambda result: f"{result.peak_bytes / 1e6:.0f}",
-    "Leanest peer, MB": lambda result: "" if result.peer_bytes is None else f"{result.peer_bytes / 1e6:.0f}",
+    "MB": lambda result: _megabytes(result.peak_bytes),
+    "Leanest peer, MB": lambda result: _megabytes(result.peer_bytes),
     "Target": lambda result: ", ".join(_targets(result)),
 }
 
@@ -79,7 +93,8 @@ def _table(results: Iterable[Result], *left_out: str) -> str:
 
 
 def _heading(record: Record) -> str:
-    return f"{_about(record)}. Measured peak: {record.content['peak_flops'] / 1e9:,.0f} GFLOP/s."
+    peak = record.content["peak_flops"]
+    return f"{_about(record)}." + (f" Measured peak: {peak / 1e9:,.0f} GFLOP/s." if peak else "")
 
 
 def full_table(record: Record) -> str:
@@ -88,10 +103,10 @@ def full_table(record: Record) -> str:
 
 def _derived(results: dict[str, Result]) -> Iterator[tuple[str, str, str]]:
     for over, under, field, target in _RELATIONS:
-        if over in results and under in results:
+        if over in results and under in results and getattr(results[under], field):
             ratio = getattr(results[over], field) / getattr(results[under], field)
             yield f"{over} over {under}, in {field.replace('_', ' ')}", f"{ratio:.2f}", target
-    if result := results.get("rows-8192/step"):
+    if (result := results.get("rows-8192/step")) and result.peak_bytes:
         n_rows, dim, n_charts, _ = result.case.shape
         share = result.peak_bytes / (4 * n_rows * n_charts * dim)
         yield "rows-8192/step over the [N, m, D] tensor, in bytes", f"{share:.3f}", "at most 0.1"
@@ -105,50 +120,65 @@ def _layers(record: Record) -> list[Result]:
     return [result for result in record.results().values() if result.case.op == "layer" and result.peer]
 
 
-def _headline(record: Record) -> dict[str, tuple[Result, Result | None]]:
-    """Each layer's forward and, if it was timed, its step."""
-    results = record.results()
-    return {
-        result.case.label.removeprefix("layer-"): (result, results.get(f"{result.case.label}/step"))
-        for result in _layers(record)
-        if not result.case.step
-    }
+def _headline(record: Record) -> dict[str, dict[tuple[str, bool], Result]]:
+    """For each layer, its results by dtype and by whether they are of a step."""
+    layers: dict[str, dict[tuple[str, bool], Result]] = {}
+    for result in _layers(record):
+        case = result.case
+        layers.setdefault(case.family.removeprefix("layer-"), {})[case.dtype, case.step] = result
+    return layers
+
+
+def headline_table(record: Record) -> str:
+    columns = [(dtype, step) for dtype in _DTYPES for step in (False, True)]
+    rows = (
+        [label, _shape(next(iter(results.values()))), *(_ratio(results.get(column)) for column in columns)]
+        for label, results in _headline(record).items()
+    )
+    titles = (f"{dtype} {'step' if step else 'forward'}" for dtype, step in columns)
+    return docs.table(["Case", "N, D, m, d", *titles], rows)
+
+
+def _draw_dtype(axes: Axes, record: Record, dtype: str) -> None:
+    layers = _headline(record)
+    for step, (label, colour) in _PASSES.items():
+        heights = {
+            place + 0.42 * (step - 0.5): results[dtype, step].speedup
+            for place, results in enumerate(layers.values())
+            if (dtype, step) in results
+        }
+        bars = axes.bar(list(heights), list(heights.values()), 0.4, label=label, color=colour)
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="fastest PyTorch layer")
+    axes.set_xticks(range(len(layers)), list(layers), fontsize=8, rotation=25, ha="right")
+    axes.set_ylabel(f"speed-up in {dtype}")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.margins(y=0.25)
 
 
 def _draw(records: list[Record], path: Path) -> None:
-    figure = Figure(figsize=(8.5, 3.2 * len(records)), layout="constrained")
-    for axes, record in zip(figure.subplots(len(records), squeeze=False)[:, 0], records, strict=True):
-        pairs = _headline(record)
-        for side, (label, colour) in enumerate((("forward", "#1f6f8b"), ("training step", "#e0893d"))):
-            timed = {i + 0.38 * (side - 0.5): pair[side] for i, pair in enumerate(pairs.values())}
-            heights = {place: result.speedup for place, result in timed.items() if result}
-            bars = axes.bar(list(heights), list(heights.values()), 0.36, label=label, color=colour)
-            axes.bar_label(bars, fmt="%.1fx", fontsize=8)
-        axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="fastest PyTorch layer")
-        axes.set_xticks(range(len(pairs)), list(pairs), fontsize=8)
-        axes.set_ylabel("speed-up")
-        axes.set_title(_about(record), fontsize=9)
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.margins(y=0.25)
-        axes.legend(frameon=False, fontsize=8, ncols=3, loc="upper left")
+    figure = Figure(figsize=(9, 5.6 * len(records)), layout="constrained")
+    panels = figure.subplots(len(_DTYPES) * len(records)).reshape(len(records), len(_DTYPES))
+    for record, column in zip(records, panels, strict=True):
+        for dtype, axes in zip(_DTYPES, column, strict=True):
+            _draw_dtype(axes, record, dtype)
+        column[0].set_title(_about(record), fontsize=9)
+        column[0].legend(frameon=False, fontsize=8, ncols=3, loc="upper right")
     figure.savefig(path, dpi=110)
 
 
 def write_docs(records: list[Record]) -> None:
     sections, headlines = [], []
     for record in records:
+        sections.append(_heading(record))
+        for dtype in _DTYPES:
+            layers = [result for result in _layers(record) if result.case.dtype == dtype]
+            unused = () if any(result.over_op for result in layers) else ("Over its op",)
+            sections += [f"The layer in {dtype}:", _table(layers, "Target", *unused)]
         labels = {*_headline(record), "overlap-32", "overlap-128"}
         ops = [result for result in record.results().values() if result.case.label in labels and result.peer]
-        tables = _table(_layers(record), "Target"), "The ops alone:", _table(ops, "Target", "Over its op")
-        sections += [_heading(record), *tables]
-        rows = [
-            [label, _shape(forward), _ratio(forward), _ratio(step) if step else ""]
-            for label, (forward, step) in _headline(record).items()
-        ]
-        headlines += [
-            f"{_about(record)}:",
-            docs.table(["Case", "N, D, m, d", "Forward", "Training step"], rows),
-        ]
+        sections += ["The ops alone:", _table(ops, "Target", "Over its op")]
+        headlines += [f"{_about(record)}:", headline_table(record)]
     docs.replace_section(machine.ROOT / "docs" / "performance.md", "speed", "\n\n".join(sections))
     docs.replace_section(machine.ROOT / "README.md", "speed", "\n\n".join(headlines))
     _draw(records, machine.ROOT / "docs" / "images" / "speed.png")

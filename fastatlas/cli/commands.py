@@ -15,6 +15,9 @@ import torch
 from numpy.typing import NDArray
 
 import fastatlas
+from fastatlas._checks import ACTIVATIONS
+from fastatlas.checking import benchmark
+from fastatlas.checking.contenders import random_layer
 from fastatlas.cli import folder
 from fastatlas.cli.files import read_rows
 from fastatlas.cli.layout import DELIMITERS
@@ -23,6 +26,7 @@ from fastatlas.ops.backends import BACKENDS
 from fastatlas.ops.dispatch import explain
 
 _DEMO_ROWS = 4000
+_DTYPES = ("float32", "bfloat16", "float16")
 _POSITIVE = click.IntRange(min=1)
 
 
@@ -161,6 +165,33 @@ def demo(out: Path | None, overwrite: bool, seed: int, backend: str, as_json: bo
             folder.check(out, overwrite)
     click.echo(f"Fitting {_DEMO_ROWS:,} noisy points on a torus.", err=True)
     _fit_and_report(_torus(seed), [], out, overwrite, as_json, chart_dim=2, seed=seed, backend=backend)
+
+
+@main.command()
+@click.option("--rows", type=_POSITIVE, default=2048, help="N, the rows in a batch. Default 2048.")
+@click.option("--dim", type=_POSITIVE, default=768, help="D, the width of a row. Default 768.")
+@click.option("--n-charts", type=_POSITIVE, default=32, help="m, the number of charts. Default 32.")
+@click.option("--chart-dim", type=_POSITIVE, default=16, help="d, a chart's coordinates. Default 16.")
+@click.option("--top-k", type=_POSITIVE, help="Route each row to this many charts. Default: all.")
+@click.option("--hidden-dim", type=_POSITIVE, help="Curve the charts by a hidden layer. Default: flat.")
+@click.option("--n-features", type=_POSITIVE, help="Add this many features. Default: none.")
+@click.option("--feature-k", type=_POSITIVE, help="How many features a row uses.")
+@click.option("--decoder-activation", type=click.Choice(ACTIVATIONS), default="relu", help="Default relu.")
+@click.option("--dtype", type=click.Choice(_DTYPES), default="float32", help="Default float32.")
+@click.option("--device", callback=_device, help="Such as cuda. Default cpu.")
+@_backend
+@click.option("--no-compile", is_flag=True, help="Leave out the peers that torch.compile builds.")
+@_json
+def bench(rows: int, dtype: str, no_compile: bool, as_json: bool, **options: Any) -> None:
+    """Check a random layer against float64, and time it beside the best plain PyTorch."""
+    torch.manual_seed(0)
+    with _as_message():
+        layer, x = random_layer(rows, dtype=getattr(torch, dtype), **options)
+        try:
+            report = benchmark(layer, x, compile_peers=not no_compile)
+        except AssertionError as wrong:
+            raise click.ClickException(str(wrong)) from wrong
+    click.echo(json.dumps(report.to_dict()) if as_json else report)
 
 
 @main.command()
