@@ -12,7 +12,7 @@ from fastatlas.checking import paths
 from fastatlas.checking.inputs import checked_rows, copy_of, require_finite_rows
 from fastatlas.checking.paths import Batch, Path, Results
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.ops import backends, dispatch
+from fastatlas.ops import dispatch
 
 # An error can pass its bound by chance: one rounding may flip a ReLU or a top-k choice in the kernels, and
 # not in plain PyTorch. So it must also pass it on this many nudged copies of the rows, which round
@@ -74,15 +74,14 @@ class _Truth:
 
     def __init__(self, layer: AtlasAutoencoder, batch: Batch, path: Path, seed: int = 0) -> None:
         self.batch = batch.tokens(seed) if path.one_token else batch
-        rows_at_once = _rows_for_the_reference(layer)
+        path = path._replace(one_token=False)  # the reference runs the same code for any number of rows
         wide = copy_of(layer, "reference").to(float64_device(batch.x.device)).double()
-        self._exact = paths.run(wide, self.batch.in_float64(), path, rows_at_once)
-        plain = paths.run(copy_of(layer, "reference"), self.batch, path, rows_at_once)
+        self._exact = paths.run(wide, self.batch.in_float64(), path)
+        plain = paths.run(copy_of(layer, "reference"), self.batch, path)
         self.plain_errors = _errors(plain, self._exact, self.batch.mask)
 
     def errors_of(self, layer: AtlasAutoencoder, path: Path) -> dict[str, float]:
-        rows_at_once = 1 if path.one_token else max(1, len(self.batch.x))
-        return _errors(paths.run(layer, self.batch, path, rows_at_once), self._exact, self.batch.mask)
+        return _errors(paths.run(layer, self.batch, path), self._exact, self.batch.mask)
 
     def bound(self, name: str) -> float:
         """Twice plain PyTorch's error. That may be 0 by luck, so rounding is allowed for besides."""
@@ -93,17 +92,6 @@ class _Truth:
 
     def past_the_bound(self, errors: dict[str, float]) -> set[str]:
         return {name for name, error in errors.items() if not error <= self.bound(name)}  # NaN is past it
-
-
-def _rows_for_the_reference(layer: AtlasAutoencoder) -> int:
-    """How many rows plain PyTorch takes at once, so that what it holds for each of them fits."""
-    floats_per_row = max(
-        (layer.top_k or layer.n_charts) * layer.dim,
-        layer.n_charts,
-        layer.n_features or 0,
-        (layer.feature_k or 0) * layer.dim,
-    )
-    return max(1, backends.REFERENCE_CHUNK // floats_per_row)
 
 
 def _confirmed(
@@ -159,7 +147,7 @@ def _check_group(
 def _obstacle(copied: AtlasAutoencoder, batch: Batch) -> str | None:
     """Why the layer's named backend cannot run it, or None. Such a backend runs or raises."""
     try:
-        paths.run(copied, batch.part(slice(0)), Path("", training=True, details=True), 1)
+        paths.run(copied, batch.part(slice(0)), Path("", training=True, details=True))
     except RuntimeError as error:
         if not str(error).endswith(dispatch.ADVICE):
             raise

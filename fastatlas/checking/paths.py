@@ -43,6 +43,10 @@ class Batch(NamedTuple):
     def part(self, rows: slice | Tensor) -> Self:
         return self._map(lambda tensor: tensor[rows])
 
+    def single_rows(self) -> list[Self]:
+        """A batch for each row. An empty batch gives itself."""
+        return [self.part(slice(row, row + 1)) for row in range(max(1, len(self.x)))]
+
     def in_float64(self) -> Self:
         x = to_float64(self.x)
         return self._map(lambda tensor: tensor.to(x.device))._replace(x=x)
@@ -150,7 +154,7 @@ def _call_forward(layer: AtlasAutoencoder, batch: Batch, path: Path) -> Results:
     return Results({name: tensor.detach() for name, tensor in by_row.items()}, summed)
 
 
-def run(layer: AtlasAutoencoder, batch: Batch, path: Path, rows_at_once: int) -> Results:
+def run(layer: AtlasAutoencoder, batch: Batch, path: Path) -> Results:
     """Take `path` through `layer`, which must be a copy: its mode, its flags and its tracker change."""
     layer.training = path.training  # a custom gate stays in eval mode, where it draws no dropout
     layer.requires_grad_(path.grad_weights or not path.grad_x)
@@ -164,8 +168,7 @@ def run(layer: AtlasAutoencoder, batch: Batch, path: Path, rows_at_once: int) ->
         mode = torch.enable_grad
     pieces, summed = [], dict[str, Tensor]()
     with mode(), keeping_random_state(batch.x.device):
-        for start in range(0, max(len(batch.x), 1), rows_at_once):
-            part = batch.part(slice(start, start + rows_at_once))
+        for part in batch.single_rows() if path.one_token else [batch]:
             found = _call_methods(layer, part) if path.methods else _call_forward(layer, part, path)
             pieces.append(found.by_row)
             for name, tensor in found.summed.items():

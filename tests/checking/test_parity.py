@@ -8,7 +8,7 @@ from fastatlas import AtlasAutoencoder
 from fastatlas.checking import assert_parity, check_parity
 from fastatlas.ops import backends
 from tests.checking.helpers import unchanged_layer
-from tests.layer.helpers import CHARTS, DIM, formula, gates, make, routing, rows
+from tests.layer.helpers import DIM, formula, gates, make, routing, rows
 from tests.models.helpers import PADDING
 
 
@@ -19,8 +19,7 @@ def no_interpreter(monkeypatch):
 
 @routing
 @gates
-def test_it_reports_every_gradient_and_leaves_the_layer_alone(top_k, gate, monkeypatch):
-    monkeypatch.setattr(backends, "REFERENCE_CHUNK", 4 * CHARTS * DIM)
+def test_it_reports_every_gradient_and_leaves_the_layer_alone(top_k, gate):
     layer, x = make(gate, top_k=top_k, track_overlap=True), rows(3, 7)
     x[PADDING == 0] = torch.nan
     before = copy.deepcopy(layer.state_dict())
