@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
-from fastatlas import _checks, reference
-from fastatlas.ops import _frame, backends
-from fastatlas_kernels.interface import Frame
+from fastatlas import _checks
+from fastatlas._torch import autocast_dtype
+from fastatlas.ops import _frame, _plain_mix, dispatch
+from fastatlas.ops._library import as_rows
+from fastatlas.ops._mix import MIX
+from fastatlas_kernels.interface import Frame, MixCall
 
 
 def mix_codes(
@@ -26,18 +29,47 @@ def mix_codes(
     The error and a frame both need x. The decoders read the codes as they are: a frame's origins are unused.
     """
     _checks.decode_mix(codes, alpha, charts, dec_weight, dec_bias, x, activation)
-    _checks.one_of("backend", backend, backends.BACKENDS)
-    if frame is not None and frame.mask is not None:
-        codes = torch.where(frame.mask[..., None, None], codes, 0)
-    y = reference._decode(codes, charts, dec_weight, dec_bias, activation)
-    mixture = reference._recombine(alpha, y)
-    if x is None:
-        return mixture, None
+    n_charts, dim, code_dim = dec_weight.shape
+    typed_like = dec_weight if x is None else dispatch.more_demanding(dec_weight, x)
+    typed_like = dispatch.more_demanding(typed_like, codes)
+    chosen = dispatch.choose(backend, typed_like, n_charts, code_dim, dim, routed=charts is not None)
+    if chosen == "reference":
+        return _plain_mix.from_codes(
+            codes, alpha, charts, dec_weight, dec_bias, activation, x=x, with_error=with_error, frame=frame
+        )
+
     if frame is None:
-        return mixture, reference._chart_error(x, alpha, y) if with_error else None
-    rows = _frame.enter(x, frame.shift, frame.scale, frame.mask)
-    error = reference._chart_error(rows, alpha, y) * frame.scale.square() if with_error else None
-    return _frame.leave(mixture, x, frame), error
+        dtype = weight_dtype = autocast_dtype(dec_weight)
+        mask = shift = scale = None
+    else:
+        dtype, weight_dtype = frame.dtype, dec_weight.dtype
+        assert x is not None
+        mask, shift, scale = _frame.without_origins(frame, x)
+    # The operator takes an empty tensor for each argument that it does not read.
+    unused = dec_weight.new_empty(0, dtype=weight_dtype)
+    rows = as_rows(x) if x is not None and (with_error or mask is not None) else unused
+    call = MixCall(
+        backend=chosen,
+        x=rows,
+        alpha=as_rows(alpha).float(),
+        charts=None if charts is None else as_rows(charts).long(),
+        enc_weight=unused,
+        enc_bias=unused,
+        dec_weight=dec_weight.to(weight_dtype),
+        dec_bias=dec_bias.to(weight_dtype),
+        relu=activation == "relu",
+        with_error=with_error,
+        save=torch.is_grad_enabled()
+        and any(tensor.requires_grad for tensor in (codes, alpha, dec_weight, dec_bias, rows)),
+        dtype=dtype,
+        mask=mask,
+        shift=shift,
+        scale=scale,
+        given_codes=codes.reshape(-1, *codes.shape[-2:]).to(dtype),
+    )
+    x_hat, error = MIX(call)[:2]
+    leading = alpha.shape[:-1]
+    return x_hat.view(*leading, dim), error.view(leading) if with_error else None
 
 
 def decode_mix(

@@ -25,30 +25,52 @@ def _fake_forward(call: MixCall) -> MixOutputs:
 
 
 def _backward(call: MixBackwardCall) -> MixGradients:
+    kernels = backends.load(call.forward.backend)
     with without_autocast(call.grad_x_hat.device):  # the Triton backend also calls torch.mm
-        return backends.load(call.forward.backend).mix_backward(call)
+        if call.forward.given_codes is None or not call.need_grad_x:
+            return _without_none(kernels.mix_backward(call))
+        grads = kernels.mix_backward(call._replace(need_grad_x=False))
+        return grads._replace(x=_direct_gradient(call))
+
+
+def _without_none(grads: MixGradients) -> MixGradients:
+    """An operator returns an empty tensor in place of None."""
+    return grads._replace(given_codes=grads.alpha.new_empty(0)) if grads.given_codes is None else grads
+
+
+def _direct_gradient(call: MixBackwardCall) -> Tensor:
+    """x's gradient when the codes were given. Then x enters only the chart error and the masked rows."""
+    x, mask, scale = call.forward.x, call.forward.mask, call.forward.scale
+    if call.grad_error is None:
+        grad_x = torch.zeros_like(x)
+    else:
+        factor = -2 * (call.grad_error if scale is None else call.grad_error * scale)
+        grad_x = (call.residual * factor[:, None]).to(x.dtype)
+    return grad_x if mask is None else torch.where(mask[:, None], grad_x, call.grad_x_hat.to(x.dtype))
 
 
 def _gradients(
     call: MixCall, saved: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], needed: Collection[str]
 ) -> dict[str, Tensor]:
     if not call.save:  # a graph that was traced for inference is being trained
-        saved = _MIX.dispatch(call._replace(save=True))[2:]
+        saved = MIX.dispatch(call._replace(save=True))[2:]
     codes, residual, plan = saved
     grad_x_hat, grad_error = grads[:2]
+    if grad_x_hat is None:
+        grad_x_hat = call.alpha.new_zeros((call.alpha.shape[0], call.dec_bias.shape[1]), dtype=call.dtype)
     backward = MixBackwardCall(
         forward=call,
         codes=codes,
         residual=residual,
         plan=plan,
-        grad_x_hat=torch.zeros_like(call.x, dtype=call.dtype) if grad_x_hat is None else grad_x_hat,
+        grad_x_hat=grad_x_hat,
         grad_error=grad_error if call.with_error else None,
         need_grad_x="x" in needed,
     )
     return dict(zip(MixGradients._fields, _MIX_BACKWARD.dispatch(backward), strict=True))
 
 
-_MIX = Operator(
+MIX = Operator(
     "mix",
     MixCall,
     returns="(Tensor x_hat, Tensor error, Tensor codes, Tensor residual, Tensor plan)",
@@ -62,9 +84,9 @@ _MIX = Operator(
 _MIX_BACKWARD = Operator(
     "mix_backward",
     MixBackwardCall,
-    returns="(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    returns="(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     run=_backward,
-    fake=mix_gradients,
+    fake=lambda call: _without_none(mix_gradients(call)),
 )
 
 
@@ -128,7 +150,7 @@ def mix(
         row_origin=row_origin,
         code_origin=code_origin,
     )
-    x_hat, error = _MIX(call)[:2]
+    x_hat, error = MIX(call)[:2]
     if x.ndim != 2:
         return x_hat.view_as(x), error.view(x.shape[:-1]) if with_error else None
     return x_hat, error if with_error else None

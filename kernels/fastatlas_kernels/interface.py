@@ -144,6 +144,9 @@ class MixCall(NamedTuple):
 
     A backend takes N from alpha, the other sizes from the decoders, and the result's dtype from `dtype`.
     So x and the encoders serve only to make the codes and the chart error.
+
+    With `given_codes`, nothing is encoded. The encoders are then empty tensors, and the origins are None.
+    x is empty too, unless the chart error or the mask needs it, and no backend is asked for its gradient.
     """
 
     backend: str
@@ -166,6 +169,7 @@ class MixCall(NamedTuple):
     scale: Tensor | None = None
     row_origin: Tensor | None = None
     code_origin: Tensor | None = None
+    given_codes: Tensor | None = None  # [N, m or k, d] in `dtype`, of any sign, and anything in a masked row
 
     @property
     def weights(self) -> Weights:
@@ -176,7 +180,7 @@ class MixOutputs(NamedTuple):
     x_hat: Tensor  # [N, D]
     error: Tensor  # [N] float32: the chart error
     # With `save`, what backward needs, in layouts of the backend's choosing.
-    codes: Tensor  # the encoders' outputs
+    codes: Tensor  # the encoders' outputs, if they ran
     residual: Tensor  # sum_i alpha_i (y_i - x), through which the chart error reaches x
     plan: Tensor  # the rows, sorted by chart
 
@@ -198,11 +202,12 @@ class MixGradients(NamedTuple):
     enc_bias: Tensor
     dec_weight: Tensor
     dec_bias: Tensor
+    given_codes: Tensor | None = None
 
 
 def mix_gradients(call: MixBackwardCall) -> MixGradients:
     """Allocate tensors like those that `mix_backward` returns."""
-    forward = call.forward
+    forward, codes = call.forward, call.forward.given_codes
     return MixGradients(
         x=forward.x.new_empty(forward.x.shape if call.need_grad_x else 0),
         alpha=forward.alpha.new_empty(forward.alpha.shape),
@@ -210,6 +215,7 @@ def mix_gradients(call: MixBackwardCall) -> MixGradients:
         enc_bias=forward.enc_bias.new_empty(forward.enc_bias.shape),
         dec_weight=forward.dec_weight.new_empty(forward.dec_weight.shape),
         dec_bias=forward.dec_bias.new_empty(forward.dec_bias.shape),
+        given_codes=None if codes is None else codes.new_empty(codes.shape),
     )
 
 

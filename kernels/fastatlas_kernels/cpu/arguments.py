@@ -44,6 +44,7 @@ class MixInputs(NamedTuple):
     weights: Weights
     row_origin: Tensor | None
     code_origin: Tensor | None
+    given_codes: Tensor | None = None
 
 
 class MixForward(NamedTuple):
@@ -63,6 +64,7 @@ class MixBackward(NamedTuple):
     grad_x: Tensor | None
     grad_alpha: Tensor
     grads: Weights
+    grad_given_codes: Tensor | None
 
 
 class GateInputs(NamedTuple):

@@ -6,10 +6,10 @@ from fastatlas_kernels.cpu.arguments import (
     GROUPED,
     SMALL_DIM,
     TYPES,
+    FramedRows,
     MixBackward,
     MixForward,
     MixInputs,
-    framed_rows,
 )
 from fastatlas_kernels.interface import (
     MixBackwardCall,
@@ -30,9 +30,9 @@ def _fits_registers(dim: int, chart_dim: int, routed: bool) -> bool:
     return not routed and dim <= _MAX_SMALL_DIM and chart_dim <= _MAX_SMALL_DIM
 
 
-def choose_kernel(n_rows: int, dim: int, chart_dim: int, routed: bool) -> int:
+def choose_kernel(n_rows: int, dim: int, chart_dim: int, routed: bool, codes_given: bool = False) -> int:
     """This backend's one choice among its kernels for the mix."""
-    if _fits_registers(dim, chart_dim, routed):
+    if _fits_registers(dim, chart_dim, routed) and not codes_given:
         return SMALL_DIM
     if routed or n_rows <= _FEW_ROWS:  # a chart has too few rows to fill a tile
         return GROUPED
@@ -43,9 +43,10 @@ def _mix_inputs(call: MixCall) -> MixInputs:
     """What forward and backward both take."""
     n_rows, n_weights = call.alpha.shape
     n_charts, dim, chart_dim = call.dec_weight.shape
+    routed, codes_given = call.charts is not None, call.given_codes is not None
     return MixInputs(
-        rows=framed_rows(call.x, call.mask, call.shift, call.scale),
-        kernel=choose_kernel(n_rows, dim, chart_dim, routed=call.charts is not None),
+        rows=FramedRows(n_rows, dim, TYPES[call.x.dtype], call.x, call.mask, call.shift, call.scale),
+        kernel=choose_kernel(n_rows, dim, chart_dim, routed, codes_given),
         n_charts=n_charts,
         chart_dim=chart_dim,
         n_weights=n_weights,
@@ -57,29 +58,41 @@ def _mix_inputs(call: MixCall) -> MixInputs:
         weights=call.weights,
         row_origin=call.row_origin,
         code_origin=call.code_origin,
+        given_codes=call.given_codes,
     )
+
+
+def _saves_codes(call: MixCall) -> bool:
+    _, dim, chart_dim = call.dec_weight.shape
+    routed = call.charts is not None
+    return call.save and call.given_codes is None and not _fits_registers(dim, chart_dim, routed)
+
+
+def _saves_residual(call: MixCall) -> bool:
+    """The small-D kernel computes it again."""
+    return call.with_error and (_saves_codes(call) or (call.save and call.given_codes is not None))
 
 
 def mix_outputs(call: MixCall) -> MixOutputs:
     n_rows, empty = call.alpha.shape[0], call.alpha.new_empty
     n_charts, dim, chart_dim = call.dec_weight.shape
-    routed = call.charts is not None
-    save = call.save and not _fits_registers(dim, chart_dim, routed)
     # The dense kernel stores whole tiles of codes, and the last may be almost empty.
-    padding = 0 if routed else n_charts * _TILE_ROWS
+    padding = 0 if call.charts is not None else n_charts * _TILE_ROWS
     return MixOutputs(
         x_hat=empty((n_rows, dim), dtype=call.dtype),
         error=empty(n_rows if call.with_error else 0),
-        codes=empty((call.alpha.numel() + padding) * chart_dim if save else 0),
-        residual=empty((n_rows, dim) if save and call.with_error else 0),
+        codes=empty((call.alpha.numel() + padding) * chart_dim if _saves_codes(call) else 0),
+        residual=empty((n_rows, dim) if _saves_residual(call) else 0),
         plan=empty(0),  # sorting again in backward costs next to nothing
     )
 
 
 def mix_forward(call: MixCall) -> MixOutputs:
     inputs, outputs = _mix_inputs(call), mix_outputs(call)
-    save = call.save and inputs.kernel != SMALL_DIM
-    if save:
+    if call.given_codes is not None and inputs.rows.n_rows == 0:  # C++ would see a null pointer: no codes
+        return outputs
+    saves_codes = _saves_codes(call)
+    if saves_codes:
         # An operator's outputs must repeat, so zero the codes that the kernel may skip: those of padding
         # and of masked rows. Only the dense kernel's whole tiles are sure to be written.
         written_rows = inputs.rows.n_rows // _TILE_ROWS * _TILE_ROWS if inputs.kernel == DENSE else 0
@@ -88,8 +101,8 @@ def mix_forward(call: MixCall) -> MixOutputs:
         inputs=inputs,
         x_hat=outputs.x_hat,
         error=outputs.error if call.with_error else None,
-        codes=outputs.codes if save else None,
-        residual=outputs.residual if save and call.with_error else None,
+        codes=outputs.codes if saves_codes else None,
+        residual=outputs.residual if _saves_residual(call) else None,
     )
     extension.call("mix_forward", arguments)
     return outputs
@@ -97,6 +110,10 @@ def mix_forward(call: MixCall) -> MixOutputs:
 
 def mix_backward(call: MixBackwardCall) -> MixGradients:
     grads = mix_gradients(call)
+    if call.forward.given_codes is not None and len(call.forward.alpha) == 0:  # as in `mix_forward`
+        grads.dec_weight.zero_()
+        grads.dec_bias.zero_()
+        return grads
     arguments = MixBackward(
         inputs=_mix_inputs(call.forward),
         codes=call.codes,
@@ -106,6 +123,7 @@ def mix_backward(call: MixBackwardCall) -> MixGradients:
         grad_x=grads.x if call.need_grad_x else None,
         grad_alpha=grads.alpha,
         grads=Weights(grads.enc_weight, grads.enc_bias, grads.dec_weight, grads.dec_bias),
+        grad_given_codes=grads.given_codes,
     )
     extension.call("mix_backward", arguments)
     return grads

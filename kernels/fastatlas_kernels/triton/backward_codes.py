@@ -126,7 +126,8 @@ def store_sums(
         total = tl.sum(parts, 1)
     tl.store(grad_alpha + pairs, total, pair_valid)
     weight = tl.load(alpha + pairs, pair_valid, 0.0)[:, None]
-    store_codes(grad_codes, pairs, pair_valid, relu_backward(weight * code_sum, xi), P)
+    grad = weight * code_sum if P.given_codes else relu_backward(weight * code_sum, xi)
+    store_codes(grad_codes, pairs, pair_valid, grad, P)
 
 
 @triton.jit(do_not_specialize=["n_rows"])

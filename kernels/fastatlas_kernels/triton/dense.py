@@ -41,16 +41,22 @@ def _add_slices(slices: Tensor, dtype: torch.dtype) -> Tensor:
     return (slices[0] if len(slices) == 1 else slices.sum(0)).to(dtype)
 
 
-def dense_backward(call: MixBackwardCall, problem: Problem) -> MixGradients:
-    """x's gradient lacks the chart error's direct term, which the caller adds."""
-    if is_small(problem.dim, problem.chart_dim):
+def decoder_gradients(call: MixBackwardCall, problem: Problem) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of alpha, of the codes before any ReLU, of dec_weight and of dec_bias."""
+    if is_small(problem.dim, problem.chart_dim) and not problem.given_codes:
         grad_alpha, grad_codes, weight_slices, bias_slices = small_backward(call, problem)
     elif is_chosen(problem, tile := tile_for("backward_once", problem)):
         grad_alpha, grad_codes, weight_slices, bias_slices = backward_once(call, problem, tile)
     else:
         grad_alpha, grad_codes = backward_codes(call, problem)
         weight_slices, bias_slices = backward_decoder(call, problem)
+    dtype = call.forward.dtype
+    return grad_alpha, grad_codes, _add_slices(weight_slices, dtype), _add_slices(bias_slices, dtype)
 
+
+def dense_backward(call: MixBackwardCall, problem: Problem) -> MixGradients:
+    """x's gradient lacks the chart error's direct term, which the caller adds."""
+    grad_alpha, grad_codes, grad_dec_weight, grad_dec_bias = decoder_gradients(call, problem)
     x, enc_weight = call.forward.x, call.forward.enc_weight
     grad_x = x.new_empty(x.shape if call.need_grad_x else 0)
     if call.need_grad_x:
@@ -60,6 +66,6 @@ def dense_backward(call: MixBackwardCall, problem: Problem) -> MixGradients:
         alpha=grad_alpha,
         enc_weight=torch.mm(grad_codes.flatten(1).T, x).view(enc_weight.shape),
         enc_bias=grad_codes.sum(0),
-        dec_weight=_add_slices(weight_slices, x.dtype),
-        dec_bias=_add_slices(bias_slices, x.dtype),
+        dec_weight=grad_dec_weight,
+        dec_bias=grad_dec_bias,
     )

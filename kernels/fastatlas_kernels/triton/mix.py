@@ -7,6 +7,8 @@ routed    a sort + encode + expand + combine           backward_codes + routed_w
 
 With a frame, `enter` runs before each of those, and `leave` runs after backward. Forward needs no `leave`,
 because its last kernel converts x_hat to the data's units as it stores it.
+
+With given codes, the same kernels run without those of the encoders: see `given_codes.py`.
 """
 
 from collections.abc import Iterator
@@ -15,10 +17,20 @@ import torch
 
 from fastatlas_kernels.interface import MixBackwardCall, MixCall, MixGradients, MixOutputs, mix_gradients
 from fastatlas_kernels.triton.blocks import OutputFrame
-from fastatlas_kernels.triton.config import Problem, cdiv, dot_precision, dot_side, on_device_of
+from fastatlas_kernels.triton.config import (
+    FEW_ROWS,
+    Problem,
+    cdiv,
+    dot_precision,
+    dot_side,
+    on_device_of,
+    tile_for,
+)
+from fastatlas_kernels.triton.decode import decode
 from fastatlas_kernels.triton.dense import dense_backward, dense_forward
 from fastatlas_kernels.triton.frame_enter import enter
 from fastatlas_kernels.triton.frame_leave import leave
+from fastatlas_kernels.triton.given_codes import backward_to_given_codes, enter_with_codes
 from fastatlas_kernels.triton.routed import routed_backward, routed_forward
 from fastatlas_kernels.triton.routing import make_plan
 from fastatlas_kernels.triton.small_forward import is_small
@@ -41,13 +53,14 @@ def _problem(call: MixCall, with_error: bool) -> Problem:
         with_error=with_error,
         half=call.dtype != torch.float32,
         precision=dot_precision(call.dtype),
+        given_codes=call.given_codes is not None,
     )
 
 
 def _stores_codes(call: MixCall) -> bool:
-    """The small-D kernels keep the codes in registers."""
+    """Given codes are stored already, and the small-D kernels keep theirs in registers."""
     _, dim, chart_dim = call.dec_weight.shape
-    return call.charts is not None or not is_small(dim, chart_dim)
+    return call.given_codes is None and (call.charts is not None or not is_small(dim, chart_dim))
 
 
 def mix_outputs(call: MixCall) -> MixOutputs:
@@ -99,11 +112,18 @@ def mix_forward(call: MixCall) -> MixOutputs:
             frame = OutputFrame()
             if chunk.scale is not None:
                 frame = OutputFrame(chunk.x, chunk.mask, chunk.shift, chunk.scale)
+            if problem.given_codes:
+                chunk = enter_with_codes(chunk, problem)
+            elif chunk.scale is not None:
                 chunk, _ = enter(chunk, None, plan, problem)
-            if plan is None:
-                dense_forward(chunk, chunk_outputs, frame, problem)
-            else:
+
+            if plan is not None:
                 routed_forward(chunk, plan, chunk_outputs, frame, problem)
+            elif chunk.given_codes is not None:
+                tile = tile_for("few_decode" if len(chunk.alpha) <= FEW_ROWS else "decode", problem)
+                decode(chunk, chunk.given_codes, chunk_outputs, frame, problem, tile)
+            else:
+                dense_forward(chunk, chunk_outputs, frame, problem)
     return outputs
 
 
@@ -112,10 +132,19 @@ def mix_backward(call: MixBackwardCall) -> MixGradients:
     if len(forward.alpha) == 0:
         grads = mix_gradients(call)
         for grad in grads:
-            grad.zero_()
+            if grad is not None:
+                grad.zero_()
         return grads
     with on_device_of(forward.alpha):
         problem = _problem(forward, with_error=call.grad_error is not None)
+        grad_error = call.grad_error
+        if grad_error is not None and forward.scale is not None:
+            grad_error = grad_error * forward.scale
+            if forward.mask is not None:
+                grad_error = grad_error.where(forward.mask, 0)
+        if problem.given_codes:
+            return backward_to_given_codes(call, grad_error, problem)
+
         backward = routed_backward if problem.routed else dense_backward
         if forward.scale is None:
             grads = backward(call, problem)
@@ -123,11 +152,6 @@ def mix_backward(call: MixBackwardCall) -> MixGradients:
                 grads.x.addcmul_(call.residual, call.grad_error[:, None], value=-2)
             return grads
 
-        grad_error = call.grad_error
-        if grad_error is not None:
-            grad_error = grad_error * forward.scale
-            if forward.mask is not None:
-                grad_error = grad_error.where(forward.mask, 0)
         framed, masked_grad = enter(forward, call.grad_x_hat, call.plan if problem.routed else None, problem)
         grad_x_hat = call.grad_x_hat if masked_grad is None else masked_grad
         grads = backward(call._replace(forward=framed, grad_x_hat=grad_x_hat, grad_error=grad_error), problem)

@@ -35,8 +35,10 @@ def _column_chunks(call: MixCall, problem: Problem) -> list[ColumnChunk]:
 def routed_forward(
     call: MixCall, plan: Tensor, outputs: MixOutputs, frame: OutputFrame, problem: Problem
 ) -> None:
-    codes = codes_buffer(call, outputs, problem)
-    encode(call, plan, codes, problem, tile_for("routed_encode", problem))
+    codes = call.given_codes
+    if codes is None:
+        codes = codes_buffer(call, outputs, problem)
+        encode(call, plan, codes, problem, tile_for("routed_encode", problem))
     chunks = _column_chunks(call, problem)
     n_blocks = chunks[-1].blocks.stop
     errors = call.alpha.new_empty(len(call.alpha), n_blocks) if problem.with_error else None
@@ -57,6 +59,4 @@ def routed_backward(call: MixBackwardCall, problem: Problem) -> MixGradients:
         for chunk in _column_chunks(forward, problem):
             expand(grad_codes, forward.enc_weight, None, forward.charts, call.plan, chunk, problem)
             combine_gradients(forward, chunk, grad_x, problem)
-    return MixGradients(
-        grad_x, grad_alpha, grads.enc_weight, grads.enc_bias, grads.dec_weight, grads.dec_bias
-    )
+    return MixGradients(grad_x, grad_alpha, *grads, given_codes=grad_codes if problem.given_codes else None)

@@ -37,7 +37,7 @@ def finish_kernel(
     sizes: tl.constexpr = (P.chart_dim * P.dim, P.chart_dim, P.dim * P.chart_dim, P.dim)
     places = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     first, second = partial_slot(start, start, length), partial_slot(start, begin, length)
-    for i in tl.static_range(4):
+    for i in tl.static_range(2 if P.given_codes else 0, 4):  # the first two are the encoders'
         place_valid = places < sizes[i]
         total = tl.load(parts[i] + first * sizes[i] + places, place_valid, 0.0)
         for later in range(tl.cdiv(stop - begin, length)):

@@ -1,4 +1,5 @@
 """The routed backward's sums over rows: all four weight gradients, for one run and one tile of columns.
+With given codes there are only the decoders' two.
 
 A chart with at most one run, an empty one included, is written straight to the gradient. Any other chart's
 runs go to float32 partial sums for `routed_finish`, so even one chart fills the GPU.
@@ -23,11 +24,12 @@ from fastatlas_kernels.triton.routing import count_runs, find_run, load_pairs
 def _store_grads(
     grads: tl.tuple, slot: tl.tensor, cols: tl.tensor, col_valid: tl.tensor, sums: tl.tuple, P: tl.constexpr
 ) -> None:
-    axes, axis_valid = span(0, P.padded_chart_dim, P.chart_dim)
-    units = slot * P.chart_dim + axes
     encoder_sum, code_sum, weight_sum, bias_sum = sums
-    store_tile(grads.enc_weight, P.dim, units, axis_valid, cols, col_valid, tl.trans(encoder_sum))
-    tl.store(grads.enc_bias + units, code_sum, only_if(tl.program_id(1) == 0, axis_valid))
+    if not P.given_codes:
+        axes, axis_valid = span(0, P.padded_chart_dim, P.chart_dim)
+        units = slot * P.chart_dim + axes
+        store_tile(grads.enc_weight, P.dim, units, axis_valid, cols, col_valid, tl.trans(encoder_sum))
+        tl.store(grads.enc_bias + units, code_sum, only_if(tl.program_id(1) == 0, axis_valid))
     store_decoder_grads(grads.dec_weight, grads.dec_bias, slot, cols, col_valid, weight_sum, bias_sum, P)
 
 
@@ -66,16 +68,20 @@ def routed_weights_kernel(
         for done in range(0, count, T.rows):
             pairs, rows, row_valid = load_pairs(plan, begin + done, stop, P, T)
             g = load_transposed(grad_x_hat, rows, row_valid, cols, col_valid, P).to(tl.float32)
-            x_tile = load_transposed(x, rows, row_valid, cols, col_valid, P)
+            if P.given_codes and not P.with_error:  # then there may be no x
+                x_tile = tl.zeros_like(g)
+            else:
+                x_tile = load_transposed(x, rows, row_valid, cols, col_valid, P)
             g_error = tl.load(grad_error + rows, row_valid, 0.0)[None, :] if P.with_error else 0.0
             code = load_codes(codes, pairs, row_valid, P)
             weight = tl.load(alpha + pairs, row_valid, 0.0)
             weight_sum, bias_sum = add_decoder_grads(
                 weight_sum, bias_sum, decoder, bias, code, weight, g, x_tile.to(tl.float32), g_error, P, T
             )
-            grad_code = load_codes(grad_codes, pairs, row_valid, P)
-            encoder_sum = dot(x_tile, grad_code, encoder_sum, P, T)
-            code_sum += grad_code.to(tl.float32)
+            if not P.given_codes:
+                grad_code = load_codes(grad_codes, pairs, row_valid, P)
+                encoder_sum = dot(x_tile, grad_code, encoder_sum, P, T)
+                code_sum += grad_code.to(tl.float32)
 
     sums = (encoder_sum, tl.sum(code_sum, 0), weight_sum, bias_sum)
     if stop - start <= length:

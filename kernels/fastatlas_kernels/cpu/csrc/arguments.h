@@ -42,6 +42,9 @@ struct MixInputs : FramedRows {
   Charts<void*> weights;
   const float* row_origin;   // [m, D], or null
   const float* code_origin;  // [m, d], null with row_origin
+  // [N, n_weights, d] in out_type, or null. With these nothing is encoded: the encoders, the origins and the
+  // gradients of x and of the encoders are null. So is x, unless the chart error or the mask needs it.
+  void* given_codes;
 };
 
 struct MixForward : MixInputs {
@@ -58,6 +61,7 @@ struct MixBackward : MixInputs {
   void* grad_x;             // [N, D], or null
   float* grad_alpha;
   Charts<void*> grads;
+  void* grad_given_codes;  // null if no codes were given
 };
 
 // The logits are weight . row + bias or, with a temperature T, (2 weight . row - |weight|^2) / T + bias.

@@ -1,5 +1,5 @@
 // Backward through the dense decoders and the mix: the gradients of alpha, Wd, bd and be, and of the
-// encoders' pre-activations ("grad_codes", laid out like the codes).
+// encoders' pre-activations ("grad_codes", laid out like the codes) or of the given codes.
 //
 // A task owns a few charts and a run of tiles. For each tile, 48 columns and chart, in L1:
 //
@@ -178,7 +178,8 @@ class DecoderBackwardKernel {
         Vec total{};
         for (Index lane = 0; lane < n_rows; lane += kLanes) {
           const Vec value = load(codes + code * kTile + lane);
-          Vec grad = where_above(value, Vec{}, load(grad_codes + code * kTile + lane));
+          Vec grad = load(grad_codes + code * kTile + lane);
+          if (!in_.given_codes) grad = where_above(value, Vec{}, grad);  // the encoder's ReLU
           if (linear_) {
             add_to(space.grad_alpha + i * kTile + lane, value * grad);
             grad *= load(space.alpha + i * kTile + lane);

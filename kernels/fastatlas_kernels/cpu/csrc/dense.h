@@ -22,8 +22,9 @@ class FloatCharts : public Charts<float*> {
     const auto choose = [&](int i, void* array, Index size, bool own) {
       return own ? (copies_[i] = Buffer(in.n_charts * size)).data() : static_cast<float*>(array);
     };
-    enc_weight = choose(0, given.enc_weight, in.chart_dim * in.dim, narrow);
-    enc_bias = choose(1, given.enc_bias, in.chart_dim, narrow || own_biases);
+    const bool encodes = !in.given_codes;
+    enc_weight = choose(0, given.enc_weight, in.chart_dim * in.dim, encodes && narrow);
+    enc_bias = choose(1, given.enc_bias, in.chart_dim, encodes && (narrow || own_biases));
     dec_weight = choose(2, given.dec_weight, in.dim * in.chart_dim, narrow);
     dec_bias = choose(3, given.dec_bias, in.dim, narrow || own_biases);
   }
@@ -43,8 +44,9 @@ class FloatCharts : public Charts<float*> {
     const Index dim = in_.dim, d = in_.chart_dim;
     team.split(in_.n_charts, [&](Index first, Index end) {
       for (Index i = first; i < end; ++i) {
-        f(Affine{given_.enc_weight + i * d * dim, given_.enc_bias + i * d, enc_weight + i * d * dim,
-                 enc_bias + i * d, in_.row_origin ? in_.row_origin + i * dim : nullptr, d, dim});
+        if (!in_.given_codes)
+          f(Affine{given_.enc_weight + i * d * dim, given_.enc_bias + i * d, enc_weight + i * d * dim,
+                   enc_bias + i * d, in_.row_origin ? in_.row_origin + i * dim : nullptr, d, dim});
         f(Affine{given_.dec_weight + i * d * dim, given_.dec_bias + i * dim, dec_weight + i * d * dim,
                  dec_bias + i * dim, in_.code_origin ? in_.code_origin + i * d : nullptr, dim, d});
       }

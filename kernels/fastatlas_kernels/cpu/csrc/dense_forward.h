@@ -1,6 +1,6 @@
 // x_hat and the chart error for many dense rows. Lanes run over a tile's rows, so any D and d fill them.
 //
-//   encode     x rows, transposed  ->  codes [charts * d][64]
+//   encode     x rows, transposed  ->  codes [charts * d][64]; or the given codes, transposed
 //   mix_tile   for 48 columns at a time, in L1: the sum over charts of alpha * relu(Wd codes + bd)
 //
 // With many tiles, a task does both for as many as keep their codes in L2, and those share each block of
@@ -106,6 +106,7 @@ class DenseForwardKernel {
 
   // Some of the codes of each of `tiles`. `codes` is where the first tile's begin.
   void encode(Range tiles, Range wanted, float* codes, Workspace& space) const {
+    if (in_.given_codes) return load_given_codes(in_, tiles, wanted, codes);
     const Index dim = in_.dim, panel = depth_step_ * kTile;
     const Index step = even_step(wanted.count, fit_in_l2(depth_step_, 8), MultiplyAdd::kOuts);
     for (Index pass = 0; pass * depth_step_ < dim; ++pass) {

@@ -6,6 +6,8 @@
 //
 // A chart with many pairs is cut into several runs, whose partial sums are added in order. Then dx is summed
 // in output blocks. g is the gradient of x_hat, and g_e that of the chart error.
+//
+// With given codes, grad_codes has no condition and is the result: there is no dWe and no dx.
 #pragma once
 
 #include "dots.h"
@@ -21,6 +23,8 @@ class GroupedBackwardKernel {
         weights_(arrays_of(in.weights, in.weight_type)),
         grads_(arrays_of(in.grads, in.weight_type)),
         groups_(in, in.n_charts, in.n_weights, in.charts),
+        reads_x_(!in.given_codes || in.grad_error),
+        n_encoded_(in.given_codes ? 0 : in.chart_dim),
         grad_codes_(groups_.size() * in.chart_dim),
         stride_(round_up(in.dim, kLanes) | 16),
         step_(std::clamp<Index>(fit_in_l2(2 * stride_, 3) / 12 * 12, 12, 60)) {}
@@ -32,14 +36,16 @@ class GroupedBackwardKernel {
       team_.split(in_.n_charts, [&](Index first, Index end) {
         groups_.each_unused(first, end, [&](Index chart, Index count) { zero(chart, count); });
       });
+    if (in_.given_codes) write_given_codes_gradient();
     if (!in_.grad_x) return;
     const OutputBlocks blocks(in_, groups_, false);
     blocks.each(team_, [&](const OutputBlock& block) { row_gradient(blocks, block); });
   }
 
  private:
-  // The sums of a run are dWd^T, dbd and dWe as [2 d + 1][stride], and then dbe.
-  Index sums_size() const { return (2 * in_.chart_dim + 1) * stride_ + round_up(in_.chart_dim, kLanes); }
+  // The sums of a run are dWd^T, dbd and dWe as [2 d + 1][stride], and then dbe. Given codes have only the first two.
+  Index enc_bias_offset() const { return (in_.chart_dim + 1 + n_encoded_) * stride_; }
+  Index sums_size() const { return enc_bias_offset() + round_up(n_encoded_, kLanes); }
 
   struct Run {
     Group group;
@@ -102,8 +108,7 @@ class GroupedBackwardKernel {
     for (float* padded : {space.bias, space.row_origin}) std::fill_n(padded, stride_, 0.0f);
     (weights_.dec_bias + chart * dim).read(dim, space.bias);
     if (in_.row_origin) std::copy_n(in_.row_origin + chart * dim, dim, space.row_origin);
-    float* enc_bias = space.sums + (2 * d + 1) * stride_;
-    std::fill_n(enc_bias, d, 0.0f);
+    std::fill_n(space.sums + enc_bias_offset(), n_encoded_, 0.0f);
 
     Prefetches prefetch{{weights_.dec_weight + next * dim * d, dim * d}, {}};
     const Index step = even_step(group.places.count, step_, 12);
@@ -112,29 +117,48 @@ class GroupedBackwardKernel {
       const Index n = places.count;
       gather(chart, places, space);
       in_.grad_error ? output_gradient<true>(places, space) : output_gradient<false>(places, space);
-      // The next batch gathers rows of x and of g. Only those of x are prefetched.
-      prefetch.rows = {{in_.x, in_.row_type},
+      // The next batch gathers rows of x and of g. Only one of the two is prefetched.
+      prefetch.rows = {reads_x_ ? Array{in_.x, in_.row_type} : Array{in_.grad_x_hat, in_.out_type},
                        dim,
                        groups_.rows.data() + places.end(),
                        min(step, groups_.size() - places.end())};
       float* grad_codes = grad_codes_.data() + place * d;
       dots({{space.dy, stride_, n, dim}, grad_codes, d, 1},
            Block<const float>{space.decoder, stride_, d, dim}, std::move(prefetch));
-      for (Index i = 0; i < n; ++i)
-        each_vector(d, [&](Index k, Index count) INLINE_LAMBDA {
-          float* at = grad_codes + i * d + k;
-          const Vec code = load_first(in_.codes + (place + i) * d + k, count);
-          const Vec grad = where_above(code, Vec{}, load_first(at, count));
-          store_first(at, grad, count);
-          add_to(enc_bias + k, grad);
-        });
       const bool is_first = place == group.places.first;
       product({space.codes, 1, d + 1, space.dy, d + 1, n, dim, stride_}, from_zero,
               Accumulate{space.sums, is_first, stride_});
-      product({grad_codes, 1, d, space.x, d, n, dim, stride_}, from_zero,
-              Accumulate{space.sums + (d + 1) * stride_, is_first, stride_});
+      if (!in_.given_codes) encoder_gradient(places, is_first, space);
     }
     if (!partial) write(chart, space.sums);
+  }
+
+  // Takes a batch's grad_codes back through the encoder's ReLU, and adds to dWe and dbe.
+  void encoder_gradient(Range places, bool is_first, const Workspace& space) const {
+    const Index d = in_.chart_dim;
+    float* grad_codes = grad_codes_.data() + places.first * d;
+    float* enc_bias = space.sums + enc_bias_offset();
+    for (Index i = 0; i < places.count; ++i)
+      each_vector(d, [&](Index k, Index count) INLINE_LAMBDA {
+        float* at = grad_codes + i * d + k;
+        const Vec code = load_first(in_.codes + (places.first + i) * d + k, count);
+        const Vec grad = where_above(code, Vec{}, load_first(at, count));
+        store_first(at, grad, count);
+        add_to(enc_bias + k, grad);
+      });
+    product({grad_codes, 1, d, space.x, d, places.count, in_.dim, stride_}, from_zero,
+            Accumulate{space.sums + (d + 1) * stride_, is_first, stride_});
+  }
+
+  // From the order of the charts back to that of the rows. A masked row has no pairs, and gets zeros.
+  void write_given_codes_gradient() const {
+    const Index d = in_.chart_dim;
+    const Array to{in_.grad_given_codes, in_.out_type};
+    if (in_.mask) to.zero(in_.n_rows * in_.n_weights * d);
+    team_.split(groups_.size(), [&](Index first, Index end) {
+      for (Index place = first; place < end; ++place)
+        (to + groups_.pairs[place] * d).write(d, grad_codes_.data() + place * d);
+    });
   }
 
   void gather(Index chart, Range places, const Workspace& space) const {
@@ -142,10 +166,13 @@ class GroupedBackwardKernel {
     const RowReader x = RowReader::of(in_), g = grad_x_hat_reader(in_);
     for (Index i = 0; i < places.count; ++i) {
       const Index place = places.first + i, row = groups_.rows[place];
-      x.read(row, {0, dim}, space.x + i * stride_, in_.row_origin ? space.row_origin : nullptr);
+      if (reads_x_) x.read(row, {0, dim}, space.x + i * stride_, in_.row_origin ? space.row_origin : nullptr);
       g.read(row, {0, dim}, space.dy + i * stride_);
       float* codes = space.codes + i * (d + 1);
-      std::copy_n(in_.codes + place * d, d, codes);
+      if (in_.given_codes)
+        (Array{in_.given_codes, in_.out_type} + groups_.pairs[place] * d).read(d, codes);
+      else
+        std::copy_n(in_.codes + place * d, d, codes);
       if (in_.code_origin) add_scaled(codes, -1, in_.code_origin + chart * d, d);
       codes[d] = 1;
       space.alpha[i] = in_.alpha[groups_.pairs[place]];
@@ -187,18 +214,20 @@ class GroupedBackwardKernel {
     grads_.dec_weight.visit(
         [&](auto* all) { store_transposed(sums, Block{all + chart * dim * d, d, dim, d}, stride_); });
     (grads_.dec_bias + chart * dim).write(dim, sums + d * stride_);
+    if (in_.given_codes) return;
     grads_.enc_weight.visit([&](auto* all) {
       store_straight(sums + (d + 1) * stride_, Block{all + chart * d * dim, dim, d, dim}, stride_);
     });
-    (grads_.enc_bias + chart * d).write(d, sums + (2 * d + 1) * stride_);
+    (grads_.enc_bias + chart * d).write(d, sums + enc_bias_offset());
   }
 
   void zero(Index chart, Index count) const {
     const Index dim = in_.dim, d = in_.chart_dim;
-    (grads_.enc_weight + chart * d * dim).zero(count * d * dim);
-    (grads_.enc_bias + chart * d).zero(count * d);
     (grads_.dec_weight + chart * dim * d).zero(count * dim * d);
     (grads_.dec_bias + chart * dim).zero(count * dim);
+    if (in_.given_codes) return;
+    (grads_.enc_weight + chart * d * dim).zero(count * d * dim);
+    (grads_.enc_bias + chart * d).zero(count * d);
   }
 
   void row_gradient(const OutputBlocks& blocks, const OutputBlock& block) const {
@@ -235,6 +264,8 @@ class GroupedBackwardKernel {
   const Team team_;
   const Charts<Array> weights_, grads_;
   const Groups groups_;
+  const bool reads_x_;
+  const Index n_encoded_;    // the outputs of a chart's encoder: d, or 0 with given codes
   const Buffer grad_codes_;  // [place][d]
   const Index stride_;       // an odd number of cache lines, so that a column's rows fall in different sets
   const Index step_;         // pairs in a batch, whose x and dy stay in L2

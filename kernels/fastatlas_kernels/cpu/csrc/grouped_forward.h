@@ -2,7 +2,7 @@
 // rows. Lanes run along D, only the chosen charts' weights are read, and their origins are subtracted from
 // the rows and the codes as those are gathered.
 //
-//   encode   a chart's rows, gathered  ->  dots with We  ->  codes [place][d]
+//   encode   a chart's rows, gathered  ->  dots with We  ->  codes [place][d]; or the given codes, gathered
 //   mix      for a block of x_hat and each chart: 64 columns of Wd, transposed  ->  += alpha * relu(y)
 #pragma once
 
@@ -23,7 +23,9 @@ class GroupedForwardKernel {
         alpha_(groups_.size()) {}
 
   void run() const {
-    team_.split(groups_.size(), [&](Index first, Index end) { encode(first, end); });
+    team_.split(groups_.size(), [&](Index first, Index end) {
+      in_.given_codes ? gather_given_codes(first, end) : encode(first, end);
+    });
     const OutputBlocks blocks(in_, groups_, in_.error);
     const Index n_rows = in_.n_rows;
     const Buffer errors(in_.error ? blocks.n_strips() * n_rows : 0);
@@ -38,6 +40,17 @@ class GroupedForwardKernel {
   }
 
  private:
+  // The pairs at places `first` to `end`.
+  void gather_given_codes(Index first, Index end) const {
+    const Index d = in_.chart_dim;
+    const Array given{in_.given_codes, in_.out_type};
+    for (Index place = first; place < end; ++place) {
+      const Index pair = groups_.pairs[place];
+      (given + pair * d).read(d, centred_.data() + place * d);
+      alpha_.data()[place] = in_.alpha[pair];
+    }
+  }
+
   // The pairs at places `first` to `end`.
   void encode(Index first, Index end) const {
     const Index dim = in_.dim, d = in_.chart_dim, stride = round_up(dim, kLanes);

@@ -19,7 +19,7 @@ inline Index chunk_rows(Index floats_per_row) {
 
 inline void restrict_to_rows(FramedRows& in, Range rows) {
   in.n_rows = rows.count;
-  in.x = (Array{in.x, in.row_type} + rows.first * in.dim).data;
+  if (in.x) in.x = (Array{in.x, in.row_type} + rows.first * in.dim).data;
   if (in.mask) in.mask += rows.first;
 }
 
@@ -29,6 +29,9 @@ inline MixForward chunk_of(MixForward in, Range rows) {
   if (in.alpha) in.alpha += rows.first * in.n_weights;
   if (in.charts) in.charts += rows.first * in.n_weights;
   if (in.error) in.error += rows.first;
+  if (in.residual) in.residual += rows.first * in.dim;
+  if (in.given_codes)
+    in.given_codes = (Array{in.given_codes, in.out_type} + rows.first * in.n_weights * in.chart_dim).data;
   return in;
 }
 
@@ -72,8 +75,33 @@ inline void dense_backward(const MixBackward& in, Index n_threads) {
   grads.unfold(team);
 }
 
+// The decoders' kernel alone. It takes the codes in tiles, and leaves their gradient in tiles.
+inline void dense_backward_to_given_codes(MixBackward in, Index n_threads) {
+  const Team team = team_for(in, n_threads);
+  const Index n_codes = in.n_charts * in.chart_dim, n_tiles = ceil_div(in.n_rows, kTile);
+  const Index tile_size = n_codes * kTile;
+  const Buffer codes(n_tiles * tile_size), grad_codes(n_tiles * tile_size), unused_enc_bias(n_codes);
+  team.run(n_tiles, [&](Index tile) {
+    load_given_codes(in, {tile, 1}, {0, n_codes}, codes.data() + tile * tile_size);
+  });
+  in.codes = codes.data();
+
+  const FoldedWeights weights(in, team);
+  FoldedGradients grads(in);
+  grads.enc_bias = unused_enc_bias.data();
+  DecoderBackwardKernel(in, weights, grads, grad_codes.data()).run(team);
+  grads.unfold(team);
+
+  const RowWriter writer{{in.grad_given_codes, in.out_type}, n_codes, in.mask, nullptr, 1, {}};
+  team.run(n_tiles, [&](Index tile) {
+    const Range rows = nth_range(tile, kTile, in.n_rows);
+    writer.write_transposed(rows, {0, n_codes}, grad_codes.data() + tile * tile_size);
+  });
+}
+
 inline void mix_backward(const MixBackward& in, Index n_threads) {
-  if (in.kernel == MixKernel::kDense) return dense_backward(in, n_threads);
+  if (in.kernel == MixKernel::kDense)
+    return in.given_codes ? dense_backward_to_given_codes(in, n_threads) : dense_backward(in, n_threads);
   if (in.kernel == MixKernel::kGrouped) return GroupedBackwardKernel(in, n_threads).run();
   with_small_dim_kernel(in, [&](auto kernel) { kernel.backward(in, n_threads); });
 }
