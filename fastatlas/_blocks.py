@@ -15,7 +15,7 @@ from torch import Tensor
 from fastatlas._torch import at_least_float32, autocast_dtype, transforming, without_autocast
 
 # The elements of a block's largest tensor. More takes memory. Fewer takes more launches, which a GPU minds.
-CPU_BLOCK = 1 << 22
+CPU_BLOCK = 1 << 21
 DEVICE_BLOCK = 1 << 24
 
 Formula = Callable[..., tuple[Any, ...]]
