@@ -1,11 +1,12 @@
 // Backward through the dense decoders and the mix: the gradients of alpha, Wd, bd and be, and of the
-// encoders' pre-activations ("grad_codes", laid out like the codes) or of the given codes.
+// encoders' pre-activations ("grad_codes", laid out like the codes). Given codes have no
+// encoders: their gradient goes straight to the caller's array, and `grad_codes` is null.
 //
 // A task owns a few charts and a run of tiles. For each tile, 48 columns and chart, in L1:
 //
 //   y again, from the saved codes  ->  dy = alpha (g + 2 g_e (y - x)) where y > 0, and dalpha
 //   grad_codes += Wd^T dy               lanes over rows
-//   dWd += dy codes^T, dbd += dy        a sum over rows, so each vector holds four rows of several codes
+//   dWd += dy codes^T, dbd += dy        sums over rows, in decoder_sums.h
 //
 // With the identity decoder and no chart error, dy is alpha g and y is not needed. The kernel then takes g
 // for dy and puts alpha on the codes' side of each product, which leaves the two plain matmuls' work.
@@ -16,6 +17,7 @@
 
 #include <vector>
 
+#include "decoder_sums.h"
 #include "dense.h"
 
 namespace fastatlas {
@@ -29,9 +31,7 @@ class DecoderBackwardKernel {
         grads_(grads),
         grad_codes_(grad_codes),
         linear_(!in.relu && !in.grad_error),
-        quad_lanes_(round_up(4 * in.chart_dim, kLanes)),
-        sums_stride_(quad_lanes_ + kLanes),
-        chart_sums_(ceil_div(in.dim, 4) * sums_stride_),
+        sums_(in.dim, in.chart_dim),
         task_charts_(charts_per_task(in)) {}
 
   void run(const Team& team) const {
@@ -60,7 +60,7 @@ class DecoderBackwardKernel {
         const Sums& partial = tasks[index + run].to;
         add_scaled(task.to.dec_weight, 1, partial.dec_weight, task.n_charts * dim * chart_dim);
         add_scaled(task.to.dec_bias, 1, partial.dec_bias, task.n_charts * dim);
-        add_scaled(task.to.enc_bias, 1, partial.enc_bias, task.n_charts * chart_dim);
+        if (!in_.given_codes) add_scaled(task.to.enc_bias, 1, partial.enc_bias, task.n_charts * chart_dim);
       }
     });
   }
@@ -77,16 +77,9 @@ class DecoderBackwardKernel {
     float *g, *x, *dy, *grad_error;  // of the tile
     float* grad_alpha_part;          // of one chart and 48 columns
     float *alpha, *grad_alpha;       // [chart][64]
-    float* quads;                    // the codes as [chart][row / 4][d][row % 4]
-    float* sums;      // [chart][column / 4]: dWd as [d][column % 4], then a vector of dbd's parts
-    float* enc_bias;  // [chart][d][lanes]
-  };
-
-  // The scalars are four rows of one column of dy, and the four partial sums meet in `finish`.
-  struct QuadMultiplyAdd : MultiplyAdd {
-    static constexpr int kOuts = 4;
-    static constexpr bool kWholeBlocks = true;
-    static INLINE Vec read(const float* scalar) { return splat_quad(scalar); }
+    float *arranged, *sums;          // each chart's codes and sums, as `DecoderSums` lays them out
+    float *codes, *grad_codes;       // [chart][d][64], only for given codes
+    float* enc_bias;                 // [chart][d][lanes]
   };
 
   // Enough charts to share the cost of transposing g and x; more while their weights and sums fit L2.
@@ -97,12 +90,12 @@ class DecoderBackwardKernel {
 
   Sums outputs(Index chart) const {
     return {grads_.dec_weight + chart * in_.dim * in_.chart_dim, grads_.dec_bias + chart * in_.dim,
-            grads_.enc_bias + chart * in_.chart_dim};
+            in_.given_codes ? nullptr : grads_.enc_bias + chart * in_.chart_dim};
   }
 
   void run_task(const Task& task) const {
     const Index panel = kDecoderColumns * kTile, n = task.n_charts, n_codes = n * in_.chart_dim;
-    const Index n_quads = n * kTile / 4 * quad_lanes_;
+    const Index given_size = in_.given_codes ? n_codes * kTile : 0;
     Workspace space;
     take_scratch({{space.g, panel},
                   {space.x, panel},
@@ -111,18 +104,20 @@ class DecoderBackwardKernel {
                   {space.grad_alpha_part, kTile},
                   {space.alpha, n * kTile},
                   {space.grad_alpha, n * kTile},
-                  {space.quads, n_quads},
-                  {space.sums, n * chart_sums_},
+                  {space.arranged, n * sums_.codes_size()},
+                  {space.sums, n * sums_.sums_size()},
+                  {space.codes, given_size},
+                  {space.grad_codes, given_size},
                   {space.enc_bias, n_codes * kLanes}});
     if (linear_) space.dy = space.g;
-    // Padding in dy and quads may hold anything: it only reaches sums that write_sums leaves out.
-    std::fill_n(space.sums, n * chart_sums_, 0.0f);
+    std::fill_n(space.sums, n * sums_.sums_size(), 0.0f);
     std::fill_n(space.grad_alpha_part, kTile, 0.0f);
     std::fill_n(space.enc_bias, n_codes * kLanes, 0.0f);
     for (Index tile = task.first_tile; tile < task.end_tile; ++tile) run_tile(task, tile, space);
     for (Index i = 0; i < n; ++i)
-      write_sums(space.sums + i * chart_sums_, task.to.dec_weight + i * in_.dim * in_.chart_dim,
-                 task.to.dec_bias + i * in_.dim);
+      sums_.write(space.sums + i * sums_.sums_size(), task.to.dec_weight + i * in_.dim * in_.chart_dim,
+                  task.to.dec_bias + i * in_.dim);
+    if (in_.given_codes) return;
     for (Index code = 0; code < n_codes; ++code)
       task.to.enc_bias[code] = sum_lanes(load(space.enc_bias + code * kLanes));
   }
@@ -132,20 +127,18 @@ class DecoderBackwardKernel {
     const Index dim = in_.dim, chart_dim = in_.chart_dim, n = task.n_charts, n_rows = rows.count;
     const Index offset = (tile * in_.n_charts + task.first_chart) * chart_dim * kTile;
     const RowReader x = RowReader::of(in_), g = grad_x_hat_reader(in_);
-    const float* codes = in_.codes + offset;
-    float* grad_codes = grad_codes_ + offset;
-    const Index chart_codes = chart_dim * kTile, chart_quads = kTile / 4 * quad_lanes_;
+    const float* codes = in_.given_codes ? space.codes : in_.codes + offset;
+    float* grad_codes = in_.given_codes ? space.grad_codes : grad_codes_ + offset;
+    const Index chart_codes = chart_dim * kTile;
+    const Range own_codes{task.first_chart * chart_dim, n * chart_dim};
+    const auto weight_of = [&](Index i) { return linear_ ? space.alpha + i * kTile : nullptr; };
+    if (in_.given_codes) given_codes_reader(in_).read_transposed(rows, own_codes, space.codes);
 
     load_transposed(block_of(in_.alpha, in_.n_charts, rows, charts), space.alpha);
     if (in_.grad_error) grad_error_reader(in_).read_transposed(rows, {0, 1}, space.grad_error);
     std::fill_n(space.grad_alpha, n * kTile, 0.0f);
     for (Index i = 0; i < n; ++i)
-      for (Index k = 0; k < chart_dim; ++k)
-        for (Index row = 0; row < n_rows; row += 4) {
-          Quad quad = *reinterpret_cast<const Quad*>(codes + i * chart_codes + k * kTile + row);
-          if (linear_) quad *= *reinterpret_cast<const Quad*>(space.alpha + i * kTile + row);
-          *reinterpret_cast<Quad*>(space.quads + i * chart_quads + row / 4 * quad_lanes_ + 4 * k) = quad;
-        }
+      sums_.arrange(codes + i * chart_codes, weight_of(i), n_rows, space.arranged + i * sums_.codes_size());
 
     for (Index column = 0; column < dim; column += kDecoderColumns) {
       const Index n_columns = min(kDecoderColumns, dim - column);
@@ -165,8 +158,8 @@ class DecoderBackwardKernel {
         product({weights_.dec_weight + (chart * dim + column) * chart_dim, 1, chart_dim, space.dy, chart_dim,
                  n_columns, n_rows},
                 from_zero, Accumulate{grad_codes + i * chart_codes, column == 0});
-        add_sums(space.sums + i * chart_sums_ + column / 4 * sums_stride_, space.quads + i * chart_quads,
-                 space.alpha + i * kTile, n_columns, n_rows, space);
+        sums_.add(space.dy, space.arranged + i * sums_.codes_size(), weight_of(i), {column, n_columns},
+                  n_rows, space.sums + i * sums_.sums_size());
       }
       if (linear_)  // dalpha = bd . g, and codes . grad_codes below
         product({weights_.dec_bias + task.first_chart * dim + column, dim, 1, space.g, n, n_columns, n_rows},
@@ -190,6 +183,7 @@ class DecoderBackwardKernel {
         add_to(space.enc_bias + code * kLanes, total);
       }
     store_transposed(space.grad_alpha, block_of(in_.grad_alpha, in_.n_charts, rows, charts));
+    if (in_.given_codes) grad_given_codes_writer(in_).write_transposed(rows, own_codes, grad_codes);
   }
 
   // Fills space.dy, and adds to the task's i-th chart's dalpha = g . y + g_e |y - x|^2.
@@ -221,43 +215,13 @@ class DecoderBackwardKernel {
     flush_partial(space.grad_alpha_part, space.grad_alpha + i * kTile, kTile);
   }
 
-  void add_sums(float* sums, const float* quads, const float* alpha, Index n_columns, Index n_rows,
-                Workspace& space) const {
-    product<QuadMultiplyAdd>(
-        {space.dy, kTile, 4, quads, n_columns, ceil_div(n_rows, 4), quad_lanes_, quad_lanes_}, from_zero,
-        [sums, stride = sums_stride_](Index out, Index lane, const Vec(&parts)[4])
-            INLINE_LAMBDA { add_to(sums + (out >> 2) * stride + lane, sum_quads(parts)); });
-    for (Index column = 0; column < n_columns; column += 4) {
-      Vec parts[4] = {};
-      for (Index lane = 0; lane < n_rows; lane += kLanes) UNROLL for (int j = 0; j < 4; ++j) {
-          const Vec dy = load(space.dy + (column + j) * kTile + lane);
-          parts[j] += linear_ ? load(alpha + lane) * dy : dy;
-        }
-      add_to(sums + (column >> 2) * sums_stride_ + quad_lanes_, sum_quads(parts));
-    }
-  }
-
-  // One chart's sums, in the parameters' own layout.
-  void write_sums(const float* __restrict sums, float* __restrict dec_weight,
-                  float* __restrict dec_bias) const {
-    const Index chart_dim = in_.chart_dim;
-    for (Index column = 0; column < in_.dim; column += 4, sums += sums_stride_)
-      with_constant<4>(in_.dim - column, [&](auto n_columns) INLINE_LAMBDA {
-        for (int j = 0; j < decltype(n_columns)::value; ++j) {
-          for (Index k = 0; k < chart_dim; ++k) dec_weight[(column + j) * chart_dim + k] = sums[4 * k + j];
-          float bias = 0;
-          UNROLL for (int part = j; part < kLanes; part += 4) bias += sums[quad_lanes_ + part];
-          dec_bias[column + j] = bias;
-        }
-      });
-  }
-
   const MixBackward& in_;
   const FoldedWeights& weights_;
   const FoldedGradients& grads_;
   float* const grad_codes_;
   const bool linear_;
-  const Index quad_lanes_, sums_stride_, chart_sums_, task_charts_;
+  const DecoderSums sums_;
+  const Index task_charts_;
 };
 
 }  // namespace fastatlas

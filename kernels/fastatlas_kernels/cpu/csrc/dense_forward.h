@@ -106,7 +106,12 @@ class DenseForwardKernel {
 
   // Some of the codes of each of `tiles`. `codes` is where the first tile's begin.
   void encode(Range tiles, Range wanted, float* codes, Workspace& space) const {
-    if (in_.given_codes) return load_given_codes(in_, tiles, wanted, codes);
+    if (in_.given_codes) {
+      for (Index t = 0; t < tiles.count; ++t)
+        given_codes_reader(in_).read_transposed(rows_of(tiles.first + t), wanted,
+                                                codes + (t * n_codes_ + wanted.first) * kTile);
+      return;
+    }
     const Index dim = in_.dim, panel = depth_step_ * kTile;
     const Index step = even_step(wanted.count, fit_in_l2(depth_step_, 8), MultiplyAdd::kOuts);
     for (Index pass = 0; pass * depth_step_ < dim; ++pass) {

@@ -75,28 +75,12 @@ inline void dense_backward(const MixBackward& in, Index n_threads) {
   grads.unfold(team);
 }
 
-// The decoders' kernel alone. It takes the codes in tiles, and leaves their gradient in tiles.
-inline void dense_backward_to_given_codes(MixBackward in, Index n_threads) {
+inline void dense_backward_to_given_codes(const MixBackward& in, Index n_threads) {
   const Team team = team_for(in, n_threads);
-  const Index n_codes = in.n_charts * in.chart_dim, n_tiles = ceil_div(in.n_rows, kTile);
-  const Index tile_size = n_codes * kTile;
-  const Buffer codes(n_tiles * tile_size), grad_codes(n_tiles * tile_size), unused_enc_bias(n_codes);
-  team.run(n_tiles, [&](Index tile) {
-    load_given_codes(in, {tile, 1}, {0, n_codes}, codes.data() + tile * tile_size);
-  });
-  in.codes = codes.data();
-
   const FoldedWeights weights(in, team);
-  FoldedGradients grads(in);
-  grads.enc_bias = unused_enc_bias.data();
-  DecoderBackwardKernel(in, weights, grads, grad_codes.data()).run(team);
+  const FoldedGradients grads(in);
+  DecoderBackwardKernel(in, weights, grads, /*grad_codes=*/nullptr).run(team);
   grads.unfold(team);
-
-  const RowWriter writer{{in.grad_given_codes, in.out_type}, n_codes, in.mask, nullptr, 1, {}};
-  team.run(n_tiles, [&](Index tile) {
-    const Range rows = nth_range(tile, kTile, in.n_rows);
-    writer.write_transposed(rows, {0, n_codes}, grad_codes.data() + tile * tile_size);
-  });
 }
 
 inline void mix_backward(const MixBackward& in, Index n_threads) {

@@ -43,17 +43,13 @@ inline RowWriter grad_x_writer(const MixBackward& in) {
   return {{in.grad_x, in.row_type}, in.dim, in.mask, nullptr, 1 / scale_of(in), {in.grad_x_hat, in.out_type}};
 }
 
-// Copies some given codes of each of `tiles` into the dense kernels' layout, [tile][code][64], with zeros for
-// the masked rows. `codes` is where the first tile's begin.
-inline void load_given_codes(const MixInputs& in, Range tiles, Range wanted, float* codes) {
-  const Index n_codes = in.n_charts * in.chart_dim;
-  const RowReader given{{in.given_codes, in.out_type}, n_codes, in.mask, nullptr, 1};
-  for (Index t = 0; t < tiles.count; ++t) {
-    const Range rows = nth_range(tiles.first + t, kTile, in.n_rows);
-    float* panel = codes + (t * n_codes + wanted.first) * kTile;
-    if (rows.count < kTile) std::fill_n(panel, wanted.count * kTile, 0.0f);
-    given.read_transposed(rows, wanted, panel);
-  }
+// Dense given codes, and their gradient, as rows that are m d wide.
+inline RowReader given_codes_reader(const MixInputs& in) {
+  return {{in.given_codes, in.out_type}, in.n_charts * in.chart_dim, in.mask, nullptr, 1};
+}
+
+inline RowWriter grad_given_codes_writer(const MixBackward& in) {
+  return {{in.grad_given_codes, in.out_type}, in.n_charts * in.chart_dim, in.mask, nullptr, 1, {}};
 }
 
 // The chart error depends on x directly too, through |y - x|^2. Adds that term to part of a row's gradient.
