@@ -8,10 +8,8 @@ from fastatlas.geometry import Cover
 from fastatlas.layer import AtlasAutoencoder, AtlasLoss, AtlasOutput, OverlapTracker, Route, atlas_loss
 from fastatlas.models import (
     LossRecord,
-    ParityReport,
     after_first_token,
     attach,
-    check_parity,
     collect,
     record_losses,
 )
@@ -19,6 +17,7 @@ from fastatlas.models import (
 if TYPE_CHECKING:
     from fastatlas import plots
     from fastatlas.analysis import Description, circular_coordinates, describe, orientable
+    from fastatlas.checking import BenchmarkReport, ParityReport, assert_parity, benchmark, check_parity
     from fastatlas.fitting import FitResult, fit
     from fastatlas.models.cache import ActivationCache, cache_activations
     from fastatlas.topology.nerve import Nerve
@@ -32,6 +31,7 @@ __all__ = [
     "AtlasAutoencoder",
     "AtlasLoss",
     "AtlasOutput",
+    "BenchmarkReport",
     "Cover",
     "Description",
     "FitResult",
@@ -43,8 +43,10 @@ __all__ = [
     "Topology",
     "TrainResult",
     "after_first_token",
+    "assert_parity",
     "atlas_loss",
     "attach",
+    "benchmark",
     "cache_activations",
     "check_parity",
     "circular_coordinates",
@@ -61,12 +63,17 @@ __all__ = [
     "train",
 ]
 
-# These need more than torch, so they load on first use.
+# A layer needs none of these, and most need more than torch, so they load on first use.
 _LAZY = {
     "Description": "fastatlas.analysis",
     "circular_coordinates": "fastatlas.analysis",
     "describe": "fastatlas.analysis",
     "orientable": "fastatlas.analysis",
+    "BenchmarkReport": "fastatlas.checking",
+    "ParityReport": "fastatlas.checking",
+    "assert_parity": "fastatlas.checking",
+    "benchmark": "fastatlas.checking",
+    "check_parity": "fastatlas.checking",
     "TrainResult": "fastatlas.training",
     "train": "fastatlas.training",
     "ActivationCache": "fastatlas.models.cache",

@@ -36,6 +36,8 @@ NAMES = (
     "collect",
     "describe",
     "record_losses",
+    "assert_parity",
+    pytest.param("benchmark", marks=pytest.mark.slow),
     "check_parity",
     "read_topology",
     "soft_betti",

@@ -51,7 +51,9 @@ PROGRAMS = {
     "found = fastatlas.describe(layer, fastatlas.cache_activations(torch.nn.Tanh(), '', [x], 'a')); "
     "assert isinstance(found, fastatlas.Description); found.save_html('a.html')",
     "check_parity": LAYER + "report = fastatlas.check_parity(layer, x); "
-    "assert isinstance(report, fastatlas.ParityReport) and report.errors['reference']['x_hat'] < 1e-5",
+    "assert isinstance(report, fastatlas.ParityReport) and report.errors['reference']['x_hat'] < 1e-5; "
+    "fastatlas.assert_parity(layer, x); report = fastatlas.benchmark(layer, x, compile_peers=False); "
+    "assert isinstance(report, fastatlas.BenchmarkReport) and report.step.speedup > 0",
 }
 
 

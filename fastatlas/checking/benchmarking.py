@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from fastatlas._torch import autocast_dtype
 from fastatlas.checking import machine, memory, timing
@@ -85,8 +86,6 @@ class _Contest:
 
 
 def _compare(contenders: LayerContenders, compile_peers: bool, progress: bool) -> Comparison:
-    from tqdm.auto import tqdm  # `import fastatlas` loads only torch
-
     names = [OURS, *(name for name, peer in contenders.peers.items() if compile_peers or not peer.compiled)]
     turns = [(name, turn) for turn in range(timing.N_TURNS) for name in names]
     contest = _Contest(contenders)
@@ -99,8 +98,6 @@ def _compare(contenders: LayerContenders, compile_peers: bool, progress: bool) -
 
 
 def _parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None, progress: bool) -> str:
-    from tqdm.auto import tqdm
-
     with tqdm(bar_format="Checking parity with float64", disable=not progress, leave=False):
         try:
             assert_parity(layer, x, mask)

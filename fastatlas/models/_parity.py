@@ -1,3 +1,0 @@
-from fastatlas.checking import ParityReport, check_parity
-
-__all__ = ["ParityReport", "check_parity"]
