@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fastatlas.models.cache import ActivationCache, cache_activations
     from fastatlas.topology.nerve import Nerve
     from fastatlas.topology.reading import Topology, read_topology
+    from fastatlas.topology.shape_loss import ShapeLoss
     from fastatlas.topology.soft import soft_betti
     from fastatlas.training import TrainResult, train
 
@@ -40,6 +41,7 @@ __all__ = [
     "OverlapTracker",
     "ParityReport",
     "Route",
+    "ShapeLoss",
     "Topology",
     "TrainResult",
     "after_first_token",
@@ -83,6 +85,7 @@ _LAZY = {
     "Nerve": "fastatlas.topology.nerve",
     "Topology": "fastatlas.topology.reading",
     "read_topology": "fastatlas.topology.reading",
+    "ShapeLoss": "fastatlas.topology.shape_loss",
     "soft_betti": "fastatlas.topology.soft",
 }
 
