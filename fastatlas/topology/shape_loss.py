@@ -20,7 +20,7 @@ from fastatlas._torch import at_least_float32, without_autocast, without_tf32
 from fastatlas.topology.persistence import FIELD
 from fastatlas.topology.summary import cluster_means, standardized
 
-# How many clusters stand for a batch. More see smaller gaps and holes, but each has fewer rows and is noisier.
+# How many clusters stand for a batch. More see smaller gaps and holes, but each mean is noisier.
 _LEAST_CLUSTERS = 32
 _CLUSTERS_PER_PIECE_OR_LOOP = 8
 _MOST_PIECES_AND_LOOPS = 16  # together. Their 128 clusters take tens of milliseconds a call.
