@@ -1,8 +1,10 @@
 """The structs of `csrc/arguments.h`, field for field. That file gives the shapes and the meanings.
 
-C++ reads a tensor as its address, None as a null pointer, and a nested tuple as a nested or a base struct.
+C++ reads a tensor or a function as its address, None as a null pointer, and a nested tuple as a nested
+or a base struct.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ from fastatlas_kernels.interface import Weights
 
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # the enum `Type`
 DENSE, GROUPED, SMALL_DIM = range(3)  # the enum `MixKernel`
+UNSCREENED, INT16, BFLOAT16 = range(3)  # the enum `ScreenKind`
 
 
 class FramedRows(NamedTuple):
@@ -79,8 +82,22 @@ class GateInputs(NamedTuple):
     charts: Tensor | None
 
 
+class ScreenInputs(NamedTuple):
+    kind: int
+    n_rows: int = 0
+    has_vnni: bool = False
+    rows: Tensor | None = None
+    weights: Tensor | None = None
+    products: Tensor | None = None
+    multiply: Callable[[int], None] | None = None
+
+
+NO_SCREEN = ScreenInputs(UNSCREENED)
+
+
 class GateForward(NamedTuple):
     inputs: GateInputs
+    screen: ScreenInputs
     entropy: Tensor | None = None
     n_tracked: int = 0
     tracked_alpha: Tensor | None = None

@@ -3,6 +3,7 @@
 from fastatlas_kernels.cpu import extension
 from fastatlas_kernels.cpu.arguments import FeaturesBackward, FeaturesForward, GateForward
 from fastatlas_kernels.cpu.gate import gate_inputs
+from fastatlas_kernels.cpu.screen import screen_inputs
 from fastatlas_kernels.interface import (
     FeaturesBackwardCall,
     FeaturesCall,
@@ -21,8 +22,9 @@ def _encoder(call: FeaturesCall) -> GateCall:
 
 def features_forward(call: FeaturesCall) -> FeaturesOutputs:
     outputs = features_outputs(call)
+    encoder = gate_inputs(_encoder(call), outputs.values, outputs.indices)
     arguments = FeaturesForward(
-        encoder=GateForward(gate_inputs(_encoder(call), outputs.values, outputs.indices)),
+        encoder=GateForward(encoder, screen_inputs(encoder.rows.n_rows, call.enc_weight, call.top_k)),
         dec_weight=call.dec_weight,
         y=outputs.y,
     )

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from fastatlas_kernels.cpu import extension
 from fastatlas_kernels.cpu.arguments import TYPES, GateBackward, GateForward, GateInputs, framed_rows
+from fastatlas_kernels.cpu.screen import screen_inputs
 from fastatlas_kernels.interface import (
     GateBackwardCall,
     GateCall,
@@ -31,8 +32,10 @@ def gate_inputs(call: GateCall, alpha: Tensor, charts: Tensor | None) -> GateInp
 
 def gate_forward(call: GateCall) -> GateOutputs:
     outputs = gate_outputs(call)
+    inputs = gate_inputs(call, outputs.alpha, outputs.charts)
     arguments = GateForward(
-        inputs=gate_inputs(call, outputs.alpha, outputs.charts),
+        inputs=inputs,
+        screen=screen_inputs(inputs.rows.n_rows, call.weight, call.n_tracked or call.top_k),
         entropy=outputs.entropy if call.with_entropy else None,
         n_tracked=call.n_tracked or 0,
         tracked_alpha=outputs.tracked_alpha,

@@ -14,6 +14,7 @@ from fastatlas_kernels.cpu.arguments import (
     framed_rows,
 )
 from fastatlas_kernels.cpu.mix import choose_kernel
+from fastatlas_kernels.cpu.screen import screen_inputs
 from fastatlas_kernels.interface import LayerCall
 
 
@@ -50,5 +51,6 @@ def layer_forward(call: LayerCall) -> Tensor:
         code_origin=frame.code_origin,
     )
     x_hat = torch.empty_like(x, dtype=frame.dtype)
-    extension.call("layer_forward", LayerForward(GateForward(gate_inputs), MixForward(mix_inputs, x_hat)))
+    gate_forward = GateForward(gate_inputs, screen_inputs(rows.n_rows, gate.weight, top_k))
+    extension.call("layer_forward", LayerForward(gate_forward, MixForward(mix_inputs, x_hat)))
     return x_hat

@@ -76,7 +76,21 @@ struct GateInputs : FramedRows {
   Index* charts;  // [N, k], or null when dense
 };
 
+enum class ScreenKind : Index { kNone, kInt16, kBFloat16 };
+
+// The 16-bit product by which a routed gate rules out most charts. The last four fields are for bfloat16.
+struct ScreenInputs {
+  ScreenKind kind;
+  Index n_rows;    // in a block
+  Index has_vnni;  // for integers
+  void* rows;      // [n_rows, D], which the kernel writes
+  void* weights;   // [m, D], which it writes too, unless they are the gate's own
+  void* products;  // [n_rows, m]
+  void* multiply;  // a Python function of n, which fills the first n rows of `products`
+};
+
 struct GateForward : GateInputs {
+  ScreenInputs screen;
   float* entropy;         // [N], or null
   Index n_tracked;        // 0, or above top_k: the number of charts in a second softmax, for a tracker
   float* tracked_alpha;   // [N, n_tracked]

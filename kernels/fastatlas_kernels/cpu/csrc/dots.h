@@ -6,6 +6,18 @@
 
 namespace fastatlas {
 
+// The product of two rows.
+template <class Item>
+float dot(const float* a, const Item* b, Index size) {
+  Vec parts[4] = {};
+  Index i = 0;
+  for (; i + 4 * kLanes <= size; i += 4 * kLanes)
+    UNROLL for (int v = 0; v < 4; ++v) parts[v] +=
+        load(a + i + v * kLanes) * load_first(b + i + v * kLanes, kLanes);
+  for (; i < size; i += kLanes) parts[0] += load_first(a + i, size - i) * load_first(b + i, size - i);
+  return sum_lanes((parts[0] + parts[1]) + (parts[2] + parts[3]));
+}
+
 struct Dots {
   Block<const float> ins;
   float* to;  // to[row * row_stride + out * out_stride]

@@ -100,16 +100,6 @@ class FeaturesBackwardKernel {
 
   Array typed(void* data) const { return {data, in_.weight_type}; }
 
-  float dot(const float* a, const float* b) const {
-    Vec parts[4] = {};
-    Index i = 0;
-    for (; i + 4 * kLanes <= in_.dim; i += 4 * kLanes)
-      UNROLL for (int v = 0; v < 4; ++v) parts[v] += load(a + i + v * kLanes) * load(b + i + v * kLanes);
-    for (; i < in_.dim; i += kLanes)
-      parts[0] += load_first(a + i, in_.dim - i) * load_first(b + i, in_.dim - i);
-    return sum_lanes((parts[0] + parts[1]) + (parts[2] + parts[3]));
-  }
-
   void run_feature(const Group& group) const {
     const Index dim = in_.dim, stride = round_up(dim, kLanes), at = group.chart * dim;
     const bool staged = group.places.count > kTile;
@@ -126,7 +116,7 @@ class FeaturesBackwardKernel {
         const Index row = groups_.rows[group.places.first + i], pair = groups_.pairs[group.places.first + i];
         if (in_.alpha[pair] == 0) continue;
         const float grad =
-            dot(in_.grad_y + row * dim, decoder) + (in_.grad_values ? in_.grad_values[pair] : 0);
+            dot(in_.grad_y + row * dim, decoder, dim) + (in_.grad_values ? in_.grad_values[pair] : 0);
         grad_values_.data()[pair] = grad;
         bias += grad;
         grads[count] = grad;

@@ -2,7 +2,7 @@
 //
 // Logits go into a panel [chart][64]. In a routed gate the panel holds one block of charts at a time, and
 // only each row's k largest logits are kept. When there are too few tiles for the cores, the charts are split
-// among tasks too, and the tasks' top k are merged.
+// among tasks too, and the tasks' top k are merged. With many charts, screen.h finds most rows' top k first.
 //
 // With many rows the logits come from `product`, and a distance gate's |c|^2 from a separate pass. With few
 // rows both come from `dots`, in one pass over the centres.
@@ -12,6 +12,7 @@
 
 #include "dots.h"
 #include "rows.h"
+#include "screen.h"
 #include "softmax.h"
 #include "threads.h"
 #include "top_k.h"
@@ -30,6 +31,7 @@ class GateForwardKernel {
   GateForwardKernel(const GateForward& in, Index n_threads, Activation activation = Activation::kSoftmax)
       : in_(in),
         activation_(activation),
+        n_threads_(n_threads),
         team_(team_for(in, n_threads)),
         weight_{in.weight, in.weight_type},
         n_tiles_(ceil_div(in.n_rows, kTile)),
@@ -48,14 +50,17 @@ class GateForwardKernel {
   void run(const Taker& take) const {
     if (n_tiles_ == 0) return;
     find_offsets();
-    in_.top_k ? run_routed(take) : run_dense(take);
+    if (!in_.top_k) return run_dense(take);
+    const auto finish_tile = [&](Range rows, const TopK& best) { finish_routed(rows, best, take); };
+    in_.screen.kind == ScreenKind::kNone ? score_all_charts(finish_tile) : screen_charts(finish_tile);
   }
 
  private:
-  static constexpr Index kFewRows = 8;      // up to here, `dots` beats a tile that is mostly empty
-  static constexpr Index kCharts = 48;      // in a block: their logits take 12 KiB of L1
-  static constexpr Index kDepth = 384;      // of one sum: more saves few additions, and rounds worse
-  static constexpr Index kTaskWork = 4096;  // m D, below which a task takes several tiles
+  static constexpr Index kFewRows = 8;           // up to here, `dots` beats a tile that is mostly empty
+  static constexpr Index kCharts = 48;           // in a block: their logits take 12 KiB of L1
+  static constexpr Index kDepth = 384;           // of one sum: more saves few additions, and rounds worse
+  static constexpr Index kTaskWork = 4096;       // m D, below which a task takes several tiles
+  static constexpr Index kMostUndecided = 2048;  // rows copied at a time: more take memory, fewer idle cores
 
   struct Workspace {
     float* x;        // [D][64] or, with few rows, [row][D]
@@ -69,12 +74,17 @@ class GateForwardKernel {
     }
   };
 
+  // A logit is gain() * (row . weight) + offset, for the rows that reader() gives.
+  float gain() const { return in_.temperature ? 1 / *in_.temperature : 1; }
+  RowReader reader() const { return RowReader::of(in_, in_.temperature ? 2 : 1); }
+  Index n_kept() const { return max(in_.top_k, in_.n_tracked); }
+
   // What each chart adds to its logit.
   void find_offsets() const {
     float* offsets = offsets_.data();
     std::fill_n(offsets, in_.n_charts, 0.0f);
     if (in_.bias) Array{in_.bias, in_.weight_type}.read(in_.n_charts, offsets);
-    if (!in_.temperature || few_) return;
+    if (!in_.temperature || (few_ && in_.screen.kind == ScreenKind::kNone)) return;
     const Index dim = in_.dim;
     const auto add_norms = [&](Index first, Index end) {
       float *zeros, *norms;
@@ -95,7 +105,7 @@ class GateForwardKernel {
 
   Range read_rows(Index tile, const Workspace& space) const {
     const Range rows = nth_range(tile, kTile, in_.n_rows), columns{0, in_.dim};
-    const RowReader x = RowReader::of(in_, in_.temperature ? 2 : 1);
+    const RowReader x = reader();
     if (few_)
       x.read(rows, columns, space.x, round_up(in_.dim, kLanes));
     else
@@ -105,7 +115,7 @@ class GateForwardKernel {
 
   void find_logits(Index n_rows, Range charts, float* logits, const Workspace& space) const {
     const Index dim = in_.dim;
-    const float gain = in_.temperature ? 1 / *in_.temperature : 1, *offsets = offsets_.data() + charts.first;
+    const float gain = this->gain(), *offsets = offsets_.data() + charts.first;
     if (few_) {
       const Dots job{{space.x, round_up(dim, kLanes), n_rows, dim}, logits, 1, kTile};
       weight_.visit([&](const auto* all) {
@@ -148,33 +158,69 @@ class GateForwardKernel {
     });
   }
 
-  void run_routed(const Taker& take) const {
-    const Index k = max(in_.top_k, in_.n_tracked), n_charts = in_.n_charts;
+  // This and screen_charts call take(rows, best) for each tile.
+  using TopKTaker = std::function<void(Range, const TopK&)>;
+  void score_all_charts(const TopKTaker& take) const {
+    const Index k = n_kept(), n_charts = in_.n_charts;
     const Index length =
         round_up(max(8 * k, ceil_div(n_charts, ceil_div(wanted_tasks(), n_tiles_))), kCharts);
     const Index n_parts = ceil_div(n_charts, length);
-    const Buffer shared(n_parts > 1 ? n_tiles_ * n_parts * TopK::size(k) : 0);
-    const auto best_of = [&](Index task) { return TopK(k, shared.data() + task * TopK::size(k)); };
+    const AllTopK parts(k, n_parts > 1 ? n_tiles_ * n_parts : 0);
     team_.run(n_tiles_ * n_parts, [&](Index task) {
       const Workspace space(*this, kCharts + 2 * k);
       const Range rows = read_rows(task / n_parts, space), part = nth_range(task % n_parts, length, n_charts);
-      const TopK best = n_parts > 1 ? best_of(task) : TopK(k, space.logits + kCharts * kTile);
+      const TopK best = n_parts > 1 ? parts.tile(task) : TopK(k, space.logits + kCharts * kTile);
       best.clear();
       for (Index chart = part.first; chart < part.end(); chart += kCharts) {
         const Range charts{chart, min(kCharts, part.end() - chart)};
         find_logits(rows.count, charts, space.logits, space);
         best.add(space.logits, charts, rows.count);
       }
-      if (n_parts == 1) finish_routed(rows, best, take);
+      if (n_parts == 1) take(rows, best);
     });
     if (n_parts > 1)
       team_.run(n_tiles_, [&](Index tile) {
         const Range rows = nth_range(tile, kTile, in_.n_rows);
-        const TopK best = best_of(tile * n_parts);
+        const TopK best = parts.tile(tile * n_parts);
         for (Index part = 1; part < n_parts; ++part)
-          best.merge(best_of(tile * n_parts + part), min(k, n_charts - part * length), rows.count);
-        finish_routed(rows, best, take);
+          best.merge(parts.tile(tile * n_parts + part), min(k, n_charts - part * length), rows.count);
+        take(rows, best);
       });
+  }
+
+  void screen_charts(const TopKTaker& take) const {
+    const AllTopK best(n_kept(), n_tiles_);
+    const LogitTerms terms{reader(), gain(), offsets_.data()};
+    const std::vector<Index> undecided = in_.screen.kind == ScreenKind::kInt16
+                                             ? Screen<Int16Product>(in_, team_, terms, best).run()
+                                             : Screen<BFloat16Product>(in_, team_, terms, best).run();
+    for (Index i = 0; i * kMostUndecided < Index(undecided.size()); ++i) {
+      const Range some = nth_range(i, kMostUndecided, undecided.size());
+      score_undecided(undecided.data() + some.first, some.count, best);
+    }
+    team_.run(n_tiles_, [&](Index tile) { take(nth_range(tile, kTile, in_.n_rows), best.tile(tile)); });
+  }
+
+  // Copies these rows next to each other, and runs a gate with no screen on them.
+  void score_undecided(const Index* rows, Index n_rows, const AllTopK& best) const {
+    const Array x{in_.x, in_.row_type};
+    const Buffer memory(n_rows * in_.dim);
+    const Array copies{memory.data(), in_.row_type};
+    for (Index i = 0; i < n_rows; ++i)
+      std::memcpy((copies + i * in_.dim).data, (x + rows[i] * in_.dim).data, in_.dim * x.item_bytes());
+    GateForward plain = in_;
+    plain.n_rows = n_rows;
+    plain.x = copies.data;
+    plain.mask = nullptr;
+    plain.screen.kind = ScreenKind::kNone;
+    const GateForwardKernel kernel(plain, n_threads_);
+    kernel.find_offsets();
+    kernel.score_all_charts([&](Range tile, const TopK& found) {
+      for (Index lane = 0; lane < tile.count; ++lane) {
+        const Index row = rows[tile.first + lane];
+        best.tile(row / kTile).copy_row(row % kTile, found, lane);
+      }
+    });
   }
 
   void finish_routed(Range rows, const TopK& best, const Taker& take) const {
@@ -219,6 +265,7 @@ class GateForwardKernel {
 
   const GateForward& in_;
   const Activation activation_;
+  const Index n_threads_;
   const Team team_;
   const Array weight_;
   const Index n_tiles_;

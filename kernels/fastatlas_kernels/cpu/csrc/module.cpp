@@ -22,10 +22,14 @@ struct WithoutGil {
   ~WithoutGil() { PyEval_RestoreThread(state); }
 };
 
-// An integer's value, a tensor's address, or 0 for None.
+// Thrown once Python has raised an exception, which stays set.
+struct PythonError {};
+
+// An integer's value, a function's or a tensor's address, or 0 for None.
 Index word_of(PyObject* value) {
   if (value == Py_None) return 0;
   if (PyLong_Check(value)) return PyLong_AsLongLong(value);
+  if (PyCallable_Check(value)) return reinterpret_cast<Index>(value);
   static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
   PyObject* address = PyObject_CallMethodObjArgs(value, data_ptr, nullptr);
   if (!address) return -1;
@@ -79,6 +83,8 @@ PyObject* call(PyObject*, PyObject* given) {
     return PyErr_Format(PyExc_IndexError, "%s", error.what());
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
+  } catch (const PythonError&) {
+    return nullptr;
   }
   return Py_BuildValue("");
 }
@@ -104,6 +110,17 @@ PyMethodDef methods[] = {
 };
 
 }  // namespace
+
+// Only the thread that entered the kernel may call this.
+void call_python(void* function, Index argument) {
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* result = PyObject_CallFunction(static_cast<PyObject*>(function), "n", Py_ssize_t(argument));
+  const bool raised = !result;
+  Py_XDECREF(result);
+  PyGILState_Release(state);
+  if (raised) throw PythonError{};
+}
+
 }  // namespace fastatlas
 
 #define DEFINE_MODULE(name)                                                                  \

@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "threads.h"
 #include "tiles.h"
 
 namespace fastatlas {
@@ -23,7 +24,7 @@ struct TopK {
     for (Index r = 0; r < n_rows; r += kLanes)
       for (Index i = 0; i < given.count; ++i) {
         const Vec logit = load(panel + i * kTile + r);
-        if (any_above(logit, load(logits + (k - 1) * kTile + r))) insert(r, logit, splat(given.first + i));
+        if (lanes_above(logit, load(logits + (k - 1) * kTile + r))) insert(r, logit, splat(given.first + i));
       }
   }
 
@@ -32,6 +33,14 @@ struct TopK {
     for (Index r = 0; r < n_rows; r += kLanes)
       for (Index i = 0; i < count; ++i)
         insert(r, load(later.logits + i * kTile + r), load(later.charts + i * kTile + r));
+  }
+
+  // Makes column `lane` a copy of another's column `other_lane`.
+  void copy_row(Index lane, const TopK& other, Index other_lane) const {
+    for (Index slot = 0; slot < k; ++slot) {
+      logits[slot * kTile + lane] = other.logits[slot * kTile + other_lane];
+      charts[slot * kTile + lane] = other.charts[slot * kTile + other_lane];
+    }
   }
 
  private:
@@ -49,6 +58,17 @@ struct TopK {
       chart = stays ? chart : old_chart;
     }
   }
+};
+
+// A TopK for each of `n_tiles` tiles. They start as zeros, which is what a masked row keeps.
+struct AllTopK {
+  Index k;
+  Buffer memory;
+
+  AllTopK(Index k, Index n_tiles) : k(k), memory(n_tiles * TopK::size(k)) {
+    std::fill_n(memory.data(), memory.size(), 0.0f);
+  }
+  TopK tile(Index index) const { return TopK(k, memory.data() + index * TopK::size(k)); }
 };
 
 }  // namespace fastatlas

@@ -172,17 +172,21 @@ INLINE Vec sum_each(Vec (&parts)[kLanes]) {
   return parts[0];
 }
 
-// Whether a <= b fails in any lane.
-INLINE bool any_above(Vec a, Vec b) {
+// A bit for each lane in which a <= b fails, or in which a < b fails. Both fail for NaN.
 #if defined(__AVX512F__)
-  return _mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ);
+INLINE unsigned lanes_above(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ); }
+INLINE unsigned lanes_not_below(Vec a, Vec b) { return _mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ); }
 #elif defined(__AVX2__)
-  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLE_UQ));
+INLINE unsigned lanes_above(Vec a, Vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLE_UQ)); }
+INLINE unsigned lanes_not_below(Vec a, Vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLT_UQ)); }
 #else
-  const Bits holds = a <= b;
-  return !(holds[0] & holds[1] & holds[2] & holds[3]);
-#endif
+INLINE unsigned lanes_of(Bits holds) {
+  holds &= Bits{1, 2, 4, 8};
+  return holds[0] | holds[1] | holds[2] | holds[3];
 }
+INLINE unsigned lanes_above(Vec a, Vec b) { return lanes_of(~(a <= b)); }
+INLINE unsigned lanes_not_below(Vec a, Vec b) { return lanes_of(~(a < b)); }
+#endif
 
 template <int kRun = kLanes / 2>
 INLINE float sum_lanes(Vec value) {
