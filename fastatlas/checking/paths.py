@@ -88,11 +88,13 @@ GROUPS = (
         Path("", training=True, details=True, grad_x=True, grad_weights=True),
         Path("constant x", training=True, details=True, grad_weights=True),
         Path("no_grad", training=True, details=True),
+        Path("evaluation", details=True),
         Path("inference"),
         Path("inference_mode", inference_mode=True),
     ),
     (
         Path("no details", training=True, grad_x=True, grad_weights=True),
+        Path("eval mode", grad_x=True, grad_weights=True),
         Path("frozen", grad_x=True),
     ),
     (

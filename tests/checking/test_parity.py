@@ -56,7 +56,7 @@ def test_it_exposes_a_wrong_kernel(monkeypatch):
 
     monkeypatch.setattr(fastatlas_kernels.cpu, "mix_backward", wrong)
     errors = check_parity(make(placed=False), rows(50)).errors
-    for path in ("", "constant x: ", "no details: ", "one token: "):
+    for path in ("", "constant x: ", "no details: ", "eval mode: ", "one token: "):
         assert errors["cpu"].pop(f"{path}dec_weight.grad") == pytest.approx(0.01, rel=1e-3)
     assert max(*errors["cpu"].values(), *errors["reference"].values()) < 2e-5
 
@@ -120,6 +120,11 @@ def last_row_zeroed(tensor):
         ({"top_k": 2}, ("gate_forward", 1, lambda call: True, lambda charts: charts.flip(1)), "x_hat"),
         ({"top_k": 2}, ("mix_backward", 4), "dec_weight.grad"),
         ({"top_k": 2, "track_overlap": True}, ("gate_forward", 3), "overlap"),
+        (
+            {"top_k": 2, "track_overlap": True},
+            ("gate_forward", 2, lambda call: call.with_entropy and call.n_tracked is None),
+            "evaluation: entropy",
+        ),
         ({"track_overlap": True}, ("overlap_forward",), "overlap"),
         (FEATURES, ("features_forward", 0), "inference: x_hat"),
         (FEATURES, ("features_forward", 1), "methods: features"),
