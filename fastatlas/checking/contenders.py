@@ -93,10 +93,16 @@ class LayerContenders:
 
         return step
 
+    def _gate_dtype(self, charts_dtype: torch.dtype) -> torch.dtype:
+        """A top k's matmul can be most of a layer, so it may stay in 16 bits beside float32 charts."""
+        layer = self.layer
+        has_top_k = layer.top_k is not None or layer.n_features is not None
+        problem = self.problem if has_top_k else self.problem._replace(dtype=charts_dtype)
+        return selection.quicker_matmul_dtype(problem, max(layer.n_charts, layer.n_features or 0))
+
     def _plain_layer(self, dtype: torch.dtype) -> PlainLayer:
         if dtype not in self._plain_layers:
-            width = max(self.layer.n_charts, self.layer.n_features or 0)
-            gate_dtype = selection.quicker_matmul_dtype(self.problem._replace(dtype=dtype), width)
+            gate_dtype = self._gate_dtype(dtype)
             self._plain_layers[dtype] = PlainLayer(self.layer, self.problem.step, dtype, gate_dtype)
         return self._plain_layers[dtype]
 
@@ -106,7 +112,7 @@ class LayerContenders:
         plain = self._plain_layer(dtype)
         forward = selection.compiled(PlainLayer.forward) if peer.compiled else PlainLayer.forward
 
-        # The casts stay outside the compiled graph, which is then the float32 layer's, and is cached with it.
+        # The casts stay outside the compiled graph, which a dense layer then shares with its float32 form.
         def run() -> Sequence[Tensor]:
             result = forward(plain, peer.mix, x if x.dtype == dtype else x.to(dtype), mask)
             if problem.step:

@@ -10,12 +10,18 @@ from torch import Tensor
 
 from fastatlas.checking import memory, peers, timing
 from fastatlas.checking.peers import MixCall, MixPeer, PlainWeights
+from fastatlas_kernels.cpu import processor
 
 _FEW_ROWS = 64  # with more, a copy of each row's weights fills the memory
 _SMALL_DIM = 64  # up to this D, the rows vectorise better than the columns do
 _GROUPED_ALIGNMENT = 16  # torch's grouped matmul takes only rows of a multiple of this many bytes
+# The grouped matmul runs the same matmuls as a loop over the charts, without Python. With more charts than
+# this, Python's share is most of the loop's time: a step with 16,384 took it 6 to 9 times as long.
+_MOST_LOOPED_CHARTS = 4096
 # A trial has this many rows and charts. More would take seconds where 16-bit matmuls are slow.
-_TRIAL_ROWS, _TRIAL_CHARTS, _TRIAL_WIDTH = 64, 8, 1024
+_TRIAL_ROWS, _TRIAL_CHARTS = 64, 8
+# A trial of one matmul has at most this width. On matrix units it has more rows, or they would stand idle.
+_TRIAL_ROWS_ON_UNITS, _TRIAL_WIDTH = 512, 1024
 # 16 bits halve the memory traffic, which a small trial does not show. So they can gain at most 2x on its
 # result, and a peer that is this many times slower in it cannot catch up.
 _HOPELESS = 3.0
@@ -70,9 +76,11 @@ def _routed_peers(problem: Problem, dtype: torch.dtype) -> dict[str, Peer]:
     if has_few_rows:
         found["gathered"] = Peer(peers.gathered, (0, 0))
     widths = problem.dim, problem.chart_dim, problem.hidden_dim or 0
-    if all(width * dtype.itemsize % _GROUPED_ALIGNMENT == 0 for width in widths):
+    can_group = all(width * dtype.itemsize % _GROUPED_ALIGNMENT == 0 for width in widths)
+    if can_group:
         found["grouped-matmul"] = Peer(peers.grouped_matmul, (4, 8))
-    found["sorted-loop"] = Peer(peers.sorted_loop, (4, 8))
+    if not (can_group and problem.device.type == "cpu" and problem.n_charts > _MOST_LOOPED_CHARTS):
+        found["sorted-loop"] = Peer(peers.sorted_loop, (4, 8))
     if has_few_rows or not problem.step:
         found["compiled-gathered"] = Peer(peers.gathered, (1, 1), compiled=True)
     return found
@@ -121,6 +129,13 @@ def _slowdown_in_16_bits(mix: MixPeer, problem: Problem) -> float:
     return _trial_seconds(mix, problem, problem.dtype) / _trial_seconds(mix, problem, torch.float32)
 
 
+def _has_matrix_units(problem: Problem) -> bool:
+    """Whether the device has units made for matmuls in the problem's 16-bit dtype."""
+    if problem.device.type == "cpu":
+        return problem.dtype == torch.bfloat16 and processor.has_bfloat16_units()
+    return problem.device.type == "cuda"
+
+
 def check_worth_running(peer: Peer, problem: Problem) -> None:
     """Raise `PeerSkipped` if the peer would exhaust a CPU's memory, or a trial shows it to be hopeless."""
     dtype = peer.dtype_for(problem)
@@ -132,20 +147,26 @@ def check_worth_running(peer: Peer, problem: Problem) -> None:
 
     # A compiled peer calls the same matmuls as its eager form does, except for this one, which has none.
     has_matmuls = not (peer.compiled and peer.mix is peers.gathered)
-    if dtype.itemsize == 2 and problem.device.type != "cuda" and has_matmuls:
+    # On matrix units, a short trial would show only the cost of starting a matmul.
+    if dtype.itemsize == 2 and has_matmuls and not _has_matrix_units(problem):
         slowdown = _slowdown_in_16_bits(peer.mix, problem)
         if slowdown > _HOPELESS:
             raise PeerSkipped(f"{slowdown:.0f} times as slow as in float32, in a short trial")
 
 
+@functools.cache
 def quicker_matmul_dtype(problem: Problem, width: int) -> torch.dtype:
     """The problem's dtype or float32: whichever is quicker for its rows times a weight [width, D]."""
     if problem.dtype.itemsize != 2 or problem.device.type == "cuda":
         return problem.dtype
 
+    n_rows = min(problem.n_rows, _TRIAL_ROWS_ON_UNITS if _has_matrix_units(problem) else _TRIAL_ROWS)
+    if n_rows > 1:  # one row's time is that of reading the weight, which a narrower one would keep in cache
+        width = min(width, _TRIAL_WIDTH)
+
     def seconds(dtype: torch.dtype) -> float:
-        x = _random((min(problem.n_rows, _TRIAL_ROWS), problem.dim), dtype, problem.device)
-        weight = _random((min(width, _TRIAL_WIDTH), problem.dim), dtype, problem.device)
+        x = _random((n_rows, problem.dim), dtype, problem.device)
+        weight = _random((width, problem.dim), dtype, problem.device)
         return timing.trial_seconds(lambda: x @ weight.T, problem.device)
 
     return min((problem.dtype, torch.float32), key=seconds)

@@ -14,7 +14,7 @@ OURS = "fastatlas"
 N_TURNS = 4
 _TURN_SECONDS = 0.15
 _MOST_CALLS_IN_A_TURN = 1000
-_SLOW_SECONDS = 1.0  # a call this long averages over a busy spell by itself, so it gets only two turns
+_SLOW_SECONDS = 0.5  # a call this long averages over a busy spell by itself, so it gets only two turns
 _OUTCLASSED = 3.0  # noise cannot put a peer this many times behind another
 
 
@@ -69,7 +69,6 @@ def calls_in_a_turn(seconds: float) -> int:
 
 def needs_turn(name: str, turn: int, seconds: float, peer_seconds: Mapping[str, float]) -> bool:
     """Whether a contender whose quickest call took `seconds` is timed again in this turn, counted from 0."""
-    is_slow = seconds >= _SLOW_SECONDS
     if name in peer_seconds and seconds > _OUTCLASSED * min(peer_seconds.values()):
-        return turn == 0 and not is_slow
-    return turn < 2 or not is_slow
+        return turn == 0 and seconds < _TURN_SECONDS  # a longer call's first measurement is a turn's worth
+    return turn < 2 or seconds < _SLOW_SECONDS

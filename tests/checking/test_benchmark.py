@@ -107,11 +107,26 @@ def test_16_bits_meet_peers_in_both_dtypes(autocast):
     assert "looped" in report.step.peers or "short trial" in report.step.skipped["looped"]
 
 
-@pytest.mark.parametrize(("slowdown", "is_dropped"), [(2.5, False), (20, True)])
-def test_only_a_hopeless_16_bit_peer_is_dropped(slowdown, is_dropped, monkeypatch):
+@pytest.mark.parametrize(
+    ("slowdown", "has_units", "is_dropped"), [(2.5, False, False), (20, False, True), (20, True, False)]
+)
+def test_only_a_hopeless_16_bit_peer_is_dropped(slowdown, has_units, is_dropped, monkeypatch):
+    monkeypatch.setattr(selection.processor, "has_bfloat16_units", lambda: has_units)
     monkeypatch.setattr(selection, "_slowdown_in_16_bits", lambda mix, problem: slowdown)
     forward = quick(make().bfloat16(), rows(20).bfloat16()).forward
     assert ("looped" in forward.skipped) == is_dropped and "looped-float32" in forward.peers
+
+
+@pytest.mark.parametrize("step", [False, True], ids=["forward", "step"])
+def test_float32_charts_can_have_a_16_bit_top_k(step, monkeypatch):
+    monkeypatch.setattr(selection, "quicker_matmul_dtype", lambda problem, width: problem.dtype)
+    layer, x = random_layer(24, 16, 4, 8, top_k=4, n_features=4, feature_k=4, dtype=torch.bfloat16)
+    contenders = LayerContenders(layer, x, None, step)
+    ours, peers_result = (
+        contenders.build(name)()[0].float() for name in ("fastatlas", "sorted-loop-float32")
+    )
+    assert contenders._plain_layer(torch.float32).gate_weight.dtype == torch.bfloat16
+    assert (ours - peers_result).norm() < 0.1 * ours.norm()
 
 
 def test_a_wrong_kernel_is_not_timed(monkeypatch):
