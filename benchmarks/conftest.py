@@ -72,12 +72,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
 
     earlier = _opened_record(options)
+    # In a case that was cut short, every contender takes the later turns, so that they still alternate.
     runs = [
         (case, name, turn)
         for case in _chosen_cases(options)
+        if earlier.missing([case])
         for turn in range(timing.N_TURNS if device == "cpu" and not is_rehearsal else 1)
         for name in contenders.names(case, device)
-        if not earlier.has(case, name)
+        if turn > 0 or not earlier.has(case, name)
     ]
     runs.sort(key=lambda run: earlier.count_faults(*run[:2]))
     ids = [f"{device}/{case.name}/{name}/{turn}" for case, name, turn in runs]

@@ -11,7 +11,7 @@ RESULTS = ROOT / "benchmarks" / "results"
 
 
 def _commit() -> str:
-    """The checkout's commit, marked when the library's source differs from it."""
+    """The last commit that changed the library or a benchmark, marked if the library has changed since."""
     if not (ROOT / ".git").exists():
         return "unknown"
 
@@ -19,7 +19,8 @@ def _commit() -> str:
         return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
     changed = git("status", "--porcelain", "fastatlas", "kernels")
-    return git("rev-parse", "--short", "HEAD") + ("-dirty" if changed else "")
+    measured = "fastatlas", "kernels", "benchmarks", ":!benchmarks/results"
+    return git("log", "-1", "--format=%h", "--", *measured) + ("-dirty" if changed else "")
 
 
 def describe(device: str = "cpu") -> dict[str, str | int]:

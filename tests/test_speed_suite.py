@@ -1,6 +1,7 @@
 """The speed suite's own honesty: peers compute what we compute, and a slowdown is caught."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -147,6 +148,35 @@ def test_the_readme_has_bfloat16_beside_float32_and_marks_a_loss():
     assert report.headline_table(record).endswith("| wide | 2048, 768, 32, 16 | 2.0x |  | **0.99x** |  |")
 
 
+def whole_run(seconds_of_ours):
+    """Every case of the suite, last first, with peers that take a second."""
+    record = Record.begin("cpu", None)
+    record.add_peak(1e11)
+    for case in reversed(cases("cpu", smoke=False)):
+        for name in contenders.names(case, "cpu"):
+            record.add(case, name, seconds_of_ours if name == contenders.OURS else 1, 10**6)
+    return record
+
+
+@pytest.mark.parametrize("layer", ["routed-4096", "routed-16384", "features", "identity", "curved"])
+def test_the_regression_check_covers_the_layers_of_large_models(layer):
+    fallen = {line.partition(":")[0] for line in regressions(whole_run(1), whole_run(0.5), 0.3)}
+    assert {
+        f"layer-{layer}{dtype}/{run}" for dtype in ("", "-bfloat16") for run in ("forward", "step")
+    } < fallen
+
+
+@pytest.mark.slow
+def test_a_whole_run_fills_the_docs_in_the_suites_order(tmp_path):
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    shutil.copy(ROOT / "README.md", tmp_path)
+    report.write_docs([whole_run(2)], tmp_path)
+    readme, page = ((tmp_path / name).read_text("utf-8") for name in ("README.md", "docs/performance.md"))
+    assert readme.index("| wide |") < readme.index("| curved | 2048, 768, 32, 16, hidden 32 |")
+    assert "top 32 of 16384 features |" + " **0.50x** |" * 4 in readme
+    assert "| layer-routed-16384-bfloat16/step |" in page and "| overlap-128/step |" in page
+
+
 def run_suite(*options):
     command = [sys.executable, "-m", "pytest", "benchmarks", "-p", "no:cacheprovider", "-q", *options]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
@@ -172,3 +202,15 @@ def test_pytest_benchmark_saves_and_draws_a_shape_of_ones_own(tmp_path):
 @pytest.mark.slow
 def test_benchmark_disable_runs_each_contender_once():
     assert "2 passed" in run_suite("--benchmark-disable", "--shape=5,8,4,2", "-k", "/fastatlas/")
+
+
+@pytest.mark.slow
+def test_a_case_that_was_cut_short_resumes_with_all_its_contenders(tmp_path):
+    record = Record.begin("cpu", tmp_path / "run.json")
+    forward, step = cases_of_shape("5,8,4,2", "float32")
+    record.add(step, contenders.OURS, 1, 0)
+    for name in contenders.names(forward, "cpu"):
+        record.add(forward, name, 1, 0)
+    listed = run_suite("--shape=5,8,4,2", f"--record={record.path}", "--resume", "--collect-only")
+    assert "step/fastatlas/1" in listed and "step/looped/0" in listed
+    assert "step/fastatlas/0" not in listed and "/forward/" not in listed

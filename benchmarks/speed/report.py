@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks import docs, machine
+from benchmarks.speed.cases import cases
 from benchmarks.speed.record import Record, Result
 
 _DTYPES = ("float32", "bfloat16")
@@ -35,11 +36,16 @@ def _about(record: Record) -> str:
     return f"{about['hardware']} ({cores}), torch {about['torch']}, commit {about['commit']}"
 
 
+def _rounded(speedup: float) -> str:
+    """A loss never rounds up to 1."""
+    return f"{speedup:.1f}" if speedup >= 1 else f"{min(speedup, 0.99):.2f}"
+
+
 def _ratio(result: Result | None) -> str:
-    """A case that we lose is in bold, and never rounds up to 1."""
+    """A case that we lose is in bold."""
     if result is None or result.speedup is None:
         return ""
-    return f"{result.speedup:.1f}x" if result.speedup >= 1 else f"**{min(result.speedup, 0.99):.2f}x**"
+    return f"{_rounded(result.speedup)}x" if result.speedup >= 1 else f"**{_rounded(result.speedup)}x**"
 
 
 def _targets(result: Result) -> Iterator[str]:
@@ -60,6 +66,7 @@ def _shape(result: Result) -> str:
         return f"N {n_rows}, m {n_charts}"
     case = result.case
     extras = [f"k {case.top_k}"] if case.top_k else []
+    extras += ["identity decoders"] if case.activation == "identity" else []
     extras += [f"hidden {case.hidden_dim}"] if case.hidden_dim else []
     extras += [f"top {case.feature_k} of {case.n_features} features"] if case.n_features else []
     return ", ".join([*map(str, case.shape), *extras])
@@ -116,8 +123,15 @@ def derived_table(record: Record) -> str:
     return docs.table(["Ratio", "Measured", "Target"], _derived(record.results()))
 
 
+def _with_peers(record: Record) -> list[Result]:
+    """In the suite's order, whatever the order of the parts that the run was made in."""
+    places = {case.name: place for place, case in enumerate(cases(record.content["device"], smoke=False))}
+    results = [result for result in record.results().values() if result.peer]
+    return sorted(results, key=lambda result: places.get(result.case.name, len(places)))
+
+
 def _layers(record: Record) -> list[Result]:
-    return [result for result in record.results().values() if result.case.op == "layer" and result.peer]
+    return [result for result in _with_peers(record) if result.case.op == "layer"]
 
 
 def _headline(record: Record) -> dict[str, dict[tuple[str, bool], Result]]:
@@ -148,7 +162,7 @@ def _draw_dtype(axes: Axes, record: Record, dtype: str) -> None:
             if (dtype, step) in results
         }
         bars = axes.bar(list(heights), list(heights.values()), 0.4, label=label, color=colour)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+        axes.bar_label(bars, fmt=_rounded, fontsize=7)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="fastest PyTorch layer")
     axes.set_xticks(range(len(layers)), list(layers), fontsize=8, rotation=25, ha="right")
     axes.set_ylabel(f"speed-up in {dtype}")
@@ -167,18 +181,22 @@ def _draw(records: list[Record], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def write_docs(records: list[Record]) -> None:
-    sections, headlines = [], []
-    for record in records:
-        sections.append(_heading(record))
-        for dtype in _DTYPES:
-            layers = [result for result in _layers(record) if result.case.dtype == dtype]
+def _sections(record: Record) -> Iterator[str]:
+    """A record's part of docs/performance.md."""
+    yield _heading(record)
+    for dtype in _DTYPES:
+        if layers := [result for result in _layers(record) if result.case.dtype == dtype]:
             unused = () if any(result.over_op for result in layers) else ("Over its op",)
-            sections += [f"The layer in {dtype}:", _table(layers, "Target", *unused)]
-        labels = {*_headline(record), "overlap-32", "overlap-128"}
-        ops = [result for result in record.results().values() if result.case.label in labels and result.peer]
-        sections += ["The ops alone:", _table(ops, "Target", "Over its op")]
-        headlines += [f"{_about(record)}:", headline_table(record)]
-    docs.replace_section(machine.ROOT / "docs" / "performance.md", "speed", "\n\n".join(sections))
-    docs.replace_section(machine.ROOT / "README.md", "speed", "\n\n".join(headlines))
-    _draw(records, machine.ROOT / "docs" / "images" / "speed.png")
+            yield from (f"The layer in {dtype}:", _table(layers, "Target", *unused))
+    labels = {*_headline(record), "overlap-32", "overlap-128"}
+    if ops := [result for result in _with_peers(record) if result.case.label in labels]:
+        yield from ("The ops alone:", _table(ops, "Target", "Over its op"))
+
+
+def write_docs(records: list[Record], root: Path = machine.ROOT) -> None:
+    """Rewrite the tables and the chart in the checkout at `root`."""
+    sections = [section for record in records for section in _sections(record)]
+    headlines = [f"{_about(record)}:\n\n{headline_table(record)}" for record in records]
+    docs.replace_section(root / "docs" / "performance.md", "speed", "\n\n".join(sections))
+    docs.replace_section(root / "README.md", "speed", "\n\n".join(headlines))
+    _draw(records, root / "docs" / "images" / "speed.png")
