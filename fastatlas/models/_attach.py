@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from fastatlas import _checks
 from fastatlas._torch import evaluating
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
-from fastatlas.models import _modules
-from fastatlas.models._far_rows import within_reach
+from fastatlas.models import _modules, _splicing
 from fastatlas.models._following import Visit, check_mask, follow
+from fastatlas.models.channels.checking import check_channel_dim
 from fastatlas.models.hooks.block import Block
 from fastatlas.models.hooks.interception import Method
 from fastatlas.models.masks.rows import MaskFunction
@@ -30,6 +30,7 @@ def attach(
     *,
     mode: Literal["observe"] = "observe",
     mask: MaskFunction | None = None,
+    channel_dim: int | None = None,
 ) -> contextlib.AbstractContextManager[OverlapTracker]: ...
 @overload
 def attach(
@@ -39,6 +40,7 @@ def attach(
     *,
     mode: Literal["replace"],
     mask: MaskFunction | None = None,
+    channel_dim: int | None = None,
 ) -> contextlib.AbstractContextManager[None]: ...
 @overload
 def attach(
@@ -49,6 +51,7 @@ def attach(
     mode: Literal["edit"],
     edit: Edit,
     mask: MaskFunction | None = None,
+    channel_dim: int | None = None,
 ) -> contextlib.AbstractContextManager[None]: ...
 def attach(
     model: nn.Module,
@@ -58,6 +61,7 @@ def attach(
     mode: str = "observe",
     edit: Edit | None = None,
     mask: MaskFunction | None = None,
+    channel_dim: int | None = None,
 ) -> contextlib.AbstractContextManager[OverlapTracker | None]:
     """Put `layer` on the output of a submodule for the length of a `with` block.
 
@@ -74,12 +78,15 @@ def attach(
             and returns as many, as `layer.steer` does. With `mask`, it gets the far rows too.
         mask: called with the model's arguments, it returns [...] flags, true for the rows that count.
             The other rows and the model's padding pass through untouched.
+        channel_dim: the dimension of the output along which a row lies: 1 for a convolutional map
+            [B, C, H, W]. By default it is the last one, and such a map is refused.
 
     Returns:
         A context manager. In mode "observe" it gives a new `OverlapTracker` of the rows that count.
 
     Raises:
-        ValueError: inside the block, if there is no `mask` and it cannot be known which rows are padding.
+        ValueError: inside the block, if there is no `mask` and it cannot be known which rows are padding;
+            or if there is no `channel_dim` and the output is a convolutional map.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
@@ -88,10 +95,7 @@ def attach(
         >>> int(tracker.count)
         10
     """
-    module = _modules.find(model, module_name)
-    if isinstance(module, nn.ModuleList | nn.ModuleDict):
-        inside = [f"{module_name}.{name}" for name, _ in module.named_children()]
-        raise ValueError(f"module_name must name a module that runs, got a container. It holds {inside[:5]}.")
+    module = _modules.find_running(model, module_name)
     _checks.one_of("mode", mode, ("observe", "replace", "edit"))
     if mode == "edit" and not callable(edit):
         raise TypeError(
@@ -102,6 +106,8 @@ def attach(
     if not isinstance(layer, AtlasAutoencoder):
         raise TypeError(f"layer must be an AtlasAutoencoder, got {type(layer).__name__}")
     check_mask(mask)
+    channel_dim = check_channel_dim(channel_dim)
+    label = f"module {module_name!r}"
     tracker = None
     if mode == "observe":
         with torch.inference_mode(False):  # the tracker outlives the block
@@ -111,25 +117,21 @@ def attach(
 
     def visit_module(visit: Visit, forward: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = forward(*args, **kwargs)
-        activations, rebuild = _modules.split_output(output, module_name)
-        if activations.shape[-1] != layer.dim:
-            raise ValueError(
-                f"module {module_name!r} must return rows of the layer's width, [..., {layer.dim}], "
-                f"got {list(activations.shape)}"
-            )
+        activations, rebuild = visit.split(output, label)
+        _splicing.check_width(label, activations, layer)
         counted = visit.rows(activations).counted
         with contextlib.nullcontext() if torch.compiler.is_compiling() else turn:
             if tracker is not None:
                 _observe(layer, tracker, activations.detach(), counted)
                 return output
-            if edit is None or mask is None:
-                near = within_reach(layer, activations.to(layer.centre.device)).to(activations.device)
-                counted = near if counted is None else counted & near
             if edit is None:
-                return rebuild(_reconstruct(layer, activations, counted))
+                counted = _splicing.without_far_rows(layer, activations, counted)
+                return rebuild(_splicing.replaced(layer, activations, counted))
+            if mask is None:
+                counted = _splicing.without_far_rows(layer, activations, counted)
             return rebuild(_edited(layer, edit, activations, counted))
 
-    return _attached(follow(model, [module], visit_module, mask), tracker)
+    return _attached(follow(model, [module], visit_module, mask, channel_dim=channel_dim), tracker)
 
 
 @contextlib.contextmanager
@@ -142,17 +144,6 @@ def _attached(block: Block, tracker: OverlapTracker | None) -> Iterator[OverlapT
             "Open the block on the thread that runs the model.",
             stacklevel=3,
         )
-
-
-def _reconstruct(layer: AtlasAutoencoder, activations: Tensor, counted: Tensor | None) -> Tensor:
-    weight = layer.enc_weight
-    x_hat: Tensor = layer(
-        activations.to(weight.device, weight.dtype), None if counted is None else counted.to(weight.device)
-    )
-    if counted is None or x_hat.dtype == weight.dtype == activations.dtype:
-        return x_hat.to(activations)
-    # The trip through another dtype may have rounded the masked rows.
-    return torch.where(counted[..., None], x_hat.to(activations), activations)
 
 
 def _edited(layer: AtlasAutoencoder, edit: Edit, activations: Tensor, counted: Tensor | None) -> Tensor:

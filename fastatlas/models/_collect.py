@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from fastatlas._torch import evaluating
 from fastatlas.models import _modules
 from fastatlas.models._following import Visit, check_mask, follow
+from fastatlas.models.channels.checking import check_channel_dim
 from fastatlas.models.hooks.interception import Method
 from fastatlas.models.masks.rows import MaskFunction
 
@@ -28,7 +29,12 @@ class Activations:
     """
 
     def __init__(
-        self, model: nn.Module, module_name: str, batches: Iterable[Any], mask: MaskFunction | None
+        self,
+        model: nn.Module,
+        module_name: str,
+        batches: Iterable[Any],
+        mask: MaskFunction | None,
+        channel_dim: int | None,
     ) -> None:
         self.module = _modules.find(model, module_name)
         if isinstance(batches, Tensor | Mapping | str):
@@ -36,6 +42,7 @@ class Activations:
                 f"batches must be an iterable of batches, such as a list, got one {type(batches).__name__}"
             )
         check_mask(mask)
+        self.channel_dim = check_channel_dim(channel_dim)
         self.model, self.module_name, self.batches, self.mask = model, module_name, batches, mask
         self._has_started = self._runs_twice = False
         self._sizes_run_whole: set[object] = set()
@@ -82,7 +89,7 @@ class Activations:
             nonlocal n_calls
             n_calls += 1
             output = forward(*args, **kwargs)
-            activations, _ = _modules.split_output(output, self.module_name)
+            activations, _ = visit.split(output, f"module {self.module_name!r}")
             widths.append(activations.shape[-1])
             self._check_one_width(widths)
             taken.append(take(activations, visit))
@@ -90,7 +97,14 @@ class Activations:
                 raise _Stop
             return output
 
-        block = follow(self.model, [self.module], visit_module, self.mask, token_ids)
+        block = follow(
+            self.model,
+            [self.module],
+            visit_module,
+            self.mask,
+            channel_dim=self.channel_dim,
+            token_ids=token_ids,
+        )
         try:
             with block.open(), evaluating(self.model):
                 self.model(*args, **kwargs)
@@ -142,7 +156,12 @@ def _offload_again(model: nn.Module) -> None:
 
 
 def collect(
-    model: nn.Module, module_name: str, batches: Iterable[Any], *, mask: MaskFunction | None = None
+    model: nn.Module,
+    module_name: str,
+    batches: Iterable[Any],
+    *,
+    mask: MaskFunction | None = None,
+    channel_dim: int | None = None,
 ) -> Iterable[Tensor]:
     """The output of one submodule, as a stream that holds one batch at a time.
 
@@ -155,16 +174,19 @@ def collect(
         batches: the model's inputs. A dict is passed as keywords, and a tuple or list as arguments.
         mask: called with the model's arguments, it returns [...] flags, true for the rows to keep.
             The model's padding is dropped as well.
+        channel_dim: the dimension of the output along which a row lies: 1 for a convolutional map
+            [B, C, H, W]. By default it is the last one, and such a map is refused.
 
     Returns:
         An iterable of tensors [rows, D], one for each batch. It can be read again if `batches` can.
 
     Raises:
-        ValueError: on reading, if there is no `mask` and it cannot be known which rows are padding.
+        ValueError: on reading, if there is no `mask` and it cannot be known which rows are padding;
+            or if there is no `channel_dim` and the output is a convolutional map.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 8), torch.nn.Linear(8, 1))
         >>> [rows.shape for rows in collect(model, "0", [torch.randint(100, (2, 5))])]
         [torch.Size([10, 8])]
     """
-    return Activations(model, module_name, batches, mask)
+    return Activations(model, module_name, batches, mask, channel_dim)

@@ -6,6 +6,7 @@ they wrap. So every module on the way down is intercepted.
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,16 +14,44 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastatlas.models._modules import ancestors, split_output
+from fastatlas.models.channels.checking import MapDetector
 from fastatlas.models.hooks.block import Block
 from fastatlas.models.hooks.interception import Method, Wrapper
 from fastatlas.models.masks.arguments import Level, level_of, unknown_masks_in
 from fastatlas.models.masks.calls import enter
 from fastatlas.models.masks.generation import Generations
-from fastatlas.models.masks.layouts import Matcher, matcher_of
-from fastatlas.models.masks.rows import Context, MaskFunction, Rows, chosen_rows, find_rows
+from fastatlas.models.masks.layouts import Matcher
+from fastatlas.models.masks.rows import PASS_A_MASK, Context, MaskFunction, Rows, chosen_rows, find_rows
 from fastatlas.models.masks.tokens import Wanted, after_first_token
 
 _PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+class _Findings:
+    """What calls and trial runs have shown of one module's output."""
+
+    def __init__(self, channel_dim: int) -> None:
+        self.matcher = Matcher(channel_dim)
+        self.map_detector = MapDetector()
+
+
+# By module and then by `channel_dim`. They last, since `record_losses` opens a block at every step.
+_FINDINGS: weakref.WeakKeyDictionary[nn.Module, dict[int, _Findings]] = weakref.WeakKeyDictionary()
+
+
+class Target:
+    """What to do at a module that is being followed.
+
+    Attributes:
+        visitor: runs in place of its `forward`.
+        channel_dim: the user's. None stands for the last dimension, and refuses a convolutional map.
+    """
+
+    def __init__(self, module: nn.Module, visitor: "Visitor", channel_dim: int | None) -> None:
+        self.visitor, self.channel_dim = visitor, channel_dim
+        dim = -1 if channel_dim is None else channel_dim
+        self.findings = _FINDINGS.setdefault(module, {}).setdefault(dim, _Findings(dim))
 
 
 class Visit:
@@ -34,14 +63,24 @@ class Visit:
     """
 
     def __init__(
-        self, module: nn.Module, matcher: Matcher, context: Context, wanted: Wanted, is_outermost: bool
+        self, module: nn.Module, target: Target, context: Context, wanted: Wanted, is_outermost: bool
     ):
         self.module, self.context, self.is_outermost = module, context, is_outermost
-        self._matcher, self._wanted = matcher, wanted
+        self._target, self._wanted = target, wanted
 
-    def rows(self, activations: Tensor) -> Rows:
-        """Which of `activations` [..., D] count. Raises ValueError if that cannot be known."""
-        return find_rows(self.module, self._matcher, activations, self.context, self._wanted)
+    def split(self, output: Any, label: str) -> tuple[Tensor, Callable[[Tensor], Any]]:
+        """The activations [..., D] in the module's output, and a function that puts others in their place."""
+        channel_dim = self._target.channel_dim
+        if channel_dim is not None:
+            return split_output(output, label, channel_dim)
+        activations, rebuild = split_output(output, label)
+        self._target.findings.map_detector.refuse_map(self.module, label, self.context.call, activations)
+        return activations, rebuild
+
+    def rows(self, activations: Tensor, advice: str = PASS_A_MASK) -> Rows:
+        """Which of `activations` [..., D] count. If that cannot be known, a ValueError gives the `advice`."""
+        matcher = self._target.findings.matcher
+        return find_rows(self.module, matcher, activations, self.context, self._wanted, advice)
 
     def chosen_rows(self, activations: Tensor) -> Tensor | None:
         """The flags of the user's mask alone, or None if there is none."""
@@ -69,6 +108,8 @@ def follow(
     targets: Collection[nn.Module],
     visitor: Visitor,
     mask: MaskFunction | Tensor | None,
+    *,
+    channel_dim: int | None = None,
     token_ids: bool = False,
 ) -> Block:
     """A block in which the calls of `targets` inside `model` go through `visitor`.
@@ -78,54 +119,63 @@ def follow(
         targets: some of its submodules.
         visitor: runs in place of a target's `forward`.
         mask: the user's function of the model's arguments; or its flags, for every call; or None.
+        channel_dim: the user's.
         token_ids: whether to work out each row's token id.
     """
-    modules = list(dict.fromkeys([*_ancestors(model, targets), *targets]))
-    levels = [level_of(module) for module in modules if module in targets or not _only_passes_on(module)]
-    follower = _Follower(visitor, mask, token_ids, any(level.takes_padding_mask for level in levels))
+    modules = list(dict.fromkeys([*ancestors(model, targets), *targets]))
+    levels = [level_of(module) for module in modules if module in targets or not only_passes_on(module)]
+    follower = Follower(mask, token_ids, any(level.takes_padding_mask for level in levels))
 
-    wrappers: dict[nn.Module, dict[str, Wrapper]] = {}
+    wrappers = {module: around_compiled_code(module) for module in modules}
     for level in levels:
-        matcher = matcher_of(level.module) if level.module in targets else None
-        generation_wrappers = follower.generations.wrappers(level.module)
-        is_root, generates = level is levels[0], bool(generation_wrappers)
-        forward = functools.partial(follower.forward, level, matcher, is_root, generates)
-        wrappers[level.module] = {"forward": forward, **generation_wrappers}
-    # A checkpoint around compiled code can be noticed only before that code begins.
-    for module in modules:
-        if "_orig_mod" in module._modules:
-            wrappers.setdefault(module, {"forward": _pass_on})
-        if module._compiled_call_impl is not None:
-            wrappers.setdefault(module, {})["_compiled_call_impl"] = _pass_on
-    return Block(wrappers, follower.local)
+        target = Target(level.module, visitor, channel_dim) if level.module in targets else None
+        wrappers[level.module] |= follower.wrappers(level, target, is_root=level is levels[0])
+    return Block({module: own for module, own in wrappers.items() if own}, follower.local)
 
 
-class _Follower:
+def around_compiled_code(module: nn.Module) -> dict[str, Wrapper]:
+    """Wrappers that do nothing. They let a block notice a checkpoint before the compiled code begins."""
+    wrappers: dict[str, Wrapper] = {}
+    if "_orig_mod" in module._modules:  # from torch.compile(module)
+        wrappers["forward"] = _pass_on
+    if module._compiled_call_impl is not None:  # from module.compile()
+        wrappers["_compiled_call_impl"] = _pass_on
+    return wrappers
+
+
+class Follower:
     """Keeps each thread's `Context` up to date as a call goes down through the model."""
 
-    def __init__(
-        self, visitor: Visitor, mask: MaskFunction | Tensor | None, token_ids: bool, model_takes_masks: bool
-    ) -> None:
+    def __init__(self, mask: MaskFunction | Tensor | None, token_ids: bool, model_takes_masks: bool) -> None:
         self.local = threading.local()
         self.generations = Generations()
-        self._visitor = visitor
         self._wanted = Wanted(mask is after_first_token, token_ids)
         self._flags = mask if isinstance(mask, Tensor) else None
         self._function = None if isinstance(mask, Tensor) or mask is after_first_token else mask
         self._model_takes_masks = model_takes_masks
 
-    def forward(
+    @property
+    def context(self) -> Context | None:
+        """What is known at this thread's place in the model. None if the thread is not inside it."""
+        return getattr(self.local, "context", None)
+
+    def wrappers(self, level: Level, target: Target | None, is_root: bool) -> dict[str, Wrapper]:
+        """The wrappers for one module on the way down, by the names of its methods."""
+        generation_wrappers = self.generations.wrappers(level.module)
+        forward = functools.partial(self._forward, level, target, is_root, bool(generation_wrappers))
+        return {"forward": forward, **generation_wrappers}
+
+    def _forward(
         self,
         level: Level,
-        matcher: Matcher | None,
+        target: Target | None,
         is_root: bool,
         generates: bool,
         forward: Method,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        local = self.local
-        outer: Context | None = local.context
+        local, outer = self.local, self.context
         if outer is None:
             context = self._begin(level, is_root, generates, args, kwargs)
         else:
@@ -133,10 +183,10 @@ class _Follower:
             context = replace(outer, call=call, missing=None if level.takes_padding_mask else outer.missing)
         local.context = context
         try:
-            if matcher is None:
+            if target is None:
                 return forward(*args, **kwargs)
-            visit = Visit(level.module, matcher, context, self._wanted, outer is None)
-            return self._visitor(visit, forward, args, kwargs)
+            visit = Visit(level.module, target, context, self._wanted, outer is None)
+            return target.visitor(visit, forward, args, kwargs)
         finally:
             local.context = outer
 
@@ -188,18 +238,7 @@ def _pass_on(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     return method(*args, **kwargs)
 
 
-def _only_passes_on(module: nn.Module) -> bool:
+def only_passes_on(module: nn.Module) -> bool:
     """Whether this is a container that never runs, or a wrapper that hands its arguments to one module."""
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
     return is_container or isinstance(module, _PARALLEL_WRAPPERS) or "_orig_mod" in module._modules
-
-
-def _ancestors(model: nn.Module, targets: Collection[nn.Module]) -> list[nn.Module]:
-    """The modules that hold a target, outermost first. A shared module is held along several paths."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    ancestors: dict[nn.Module, None] = {}
-    for name, module in modules.items():
-        if name and module in targets:
-            path = name.split(".")
-            ancestors.update({modules[".".join(path[:depth])]: None for depth in range(len(path))})
-    return list(ancestors)

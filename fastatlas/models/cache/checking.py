@@ -106,8 +106,8 @@ class _Checker:
         if not same_rows:
             raise ValueError(
                 f"{file.path.parent} holds other rows than the model now gives for the same batches. "
-                "Its weights, buffers, hooks, precision or mask have changed, or it is not deterministic. "
-                f"{ELSEWHERE}"
+                "Its weights, buffers, hooks or precision, the mask or channel_dim have changed, or it is "
+                f"not deterministic. {ELSEWHERE}"
             )
         self.n_sequences = end
 

@@ -145,6 +145,7 @@ def cache_activations(
     folder: str | os.PathLike[str],
     *,
     mask: MaskFunction | None = None,
+    channel_dim: int | None = None,
     shard_bytes: int = 1 << 26,
 ) -> ActivationCache:
     """Run the model once, and keep one submodule's output with each row's token id, sequence and position.
@@ -153,7 +154,7 @@ def cache_activations(
     It runs the first and the last of those batches again, to check that the model still gives their rows.
 
     Args:
-        model, module_name, batches, mask: as for `collect`. `batches` may be a generator.
+        model, module_name, batches, mask, channel_dim: as for `collect`. `batches` may be a generator.
             The ids of the tokens that `mask` leaves out are not stored.
         folder: where the shards go.
         shard_bytes: a shard ends with the batch that takes it past this size. A kill loses at most one.
@@ -170,7 +171,7 @@ def cache_activations(
         >>> cache_activations(model, "0", torch.randint(100, (6, 5)).split(2), "activations").n_rows
         30
     """
-    activations = Activations(model, module_name, batches, mask)
+    activations = Activations(model, module_name, batches, mask, channel_dim)
     _checks.positive_int("shard_bytes", shard_bytes)
     writer, remaining = _Writer(as_path("folder", folder), module_name, shard_bytes), iter(batches)
     writer.digests = check_shards(activations, writer.shards, remaining)

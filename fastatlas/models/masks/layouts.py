@@ -6,7 +6,6 @@ number of tokens, and the axis that changes is theirs.
 """
 
 import itertools
-import weakref
 from typing import NamedTuple
 
 import torch
@@ -60,16 +59,18 @@ class Matcher:
     """Matches the rows of one module with tokens.
 
     Attributes:
+        channel_dim: the dimension of the module's output along which a row lies.
         known: what the rows were found to be, once a call has shown it.
         measured: the result of the trial runs, once they have been made.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, channel_dim: int) -> None:
+        self.channel_dim = channel_dim
         self.known: Match | None = None
         self.measured: _Measurement | None = None
 
     def match(self, module: nn.Module, call: Call, rows: Shape) -> Match:
-        """`rows` is the shape of the module's output, less its last dimension."""
+        """`rows` is the shape of the module's output, less `channel_dim`."""
         possible = _possible_matches(call, rows)
         is_only_fit = len(possible) == 1 and not call.other_inputs
         if is_only_fit and not _needs_proof(possible[0], call):
@@ -77,7 +78,7 @@ class Matcher:
         measured = None
         if not torch.compiler.is_compiling():  # which cannot trace a trial
             if self.measured is None and can_run_trial(call):
-                self.measured = _measure(module, call, rows)
+                self.measured = _measure(module, self.channel_dim, call, rows)
             measured = self.measured
 
         if is_only_fit:
@@ -97,14 +98,6 @@ class Matcher:
         if match.layout != POOLED and all(size > 1 for size in match.tokens(call).shape):
             self.known = match
         return match
-
-
-_MATCHERS: weakref.WeakKeyDictionary[nn.Module, Matcher] = weakref.WeakKeyDictionary()
-
-
-def matcher_of(module: nn.Module) -> Matcher:
-    """One for the module's life, since `record_losses` opens a block at every step."""
-    return _MATCHERS.setdefault(module, Matcher())
 
 
 def _fitting_layouts(
@@ -155,7 +148,7 @@ def _needs_proof(match: Match, call: Call) -> bool:
     return tokens.real is not None and not (has_one_row_each or is_on_encoder_output)
 
 
-def _measure(module: nn.Module, call: Call, rows: Shape) -> _Measurement:
+def _measure(module: nn.Module, channel_dim: int, call: Call, rows: Shape) -> _Measurement:
     """What trial runs show of the module's rows, which have the shape `rows` in this call."""
     stayed: list[bool] = []
     for is_decoder in (False,) if call.decoder_tokens is None else (True, False):
@@ -165,7 +158,7 @@ def _measure(module: nn.Module, call: Call, rows: Shape) -> _Measurement:
         # A model that pads to a multiple shows only one of the two.
         for change in (-1, 1) if len(shape) == 2 else ():
             length = shape[1] + change
-            outputs = trial_shapes(module, call, is_decoder, change) if length else []
+            outputs = trial_shapes(module, channel_dim, call, is_decoder, change) if length else []
             matches: set[Match] = set()
             for new_rows in outputs:
                 layouts = _fitting_layouts((shape[0], length), new_rows, call.length_first)

@@ -14,7 +14,7 @@ from fastatlas.models.masks.trial import resized_arguments
 
 MaskFunction = Callable[..., Tensor | bool]
 
-_ADVICE = (
+PASS_A_MASK = (
     "Pass `mask`: a function of the model's arguments that returns a flag for each row, true where the row "
     "counts. `mask=lambda *args, **kwargs: True` counts them all."
 )
@@ -42,9 +42,9 @@ class Rows:
 
 
 def find_rows(
-    module: nn.Module, matcher: Matcher, activations: Tensor, context: Context, wanted: Wanted
+    module: nn.Module, matcher: Matcher, activations: Tensor, context: Context, wanted: Wanted, advice: str
 ) -> Rows:
-    """The rows that the model's own masks and the user's both count."""
+    """The rows that the model's own masks and the user's both count. A refusal ends with `advice`."""
     shape = tuple(activations.shape[:-1])
     try:
         rows = _by_the_models_masks(module, matcher, shape, context, wanted)
@@ -53,7 +53,7 @@ def find_rows(
             return Rows(chosen_rows(activations, context))
         if not wanted.first_tokens and _masks_nothing(context, shape):
             return Rows(None)
-        raise ValueError(f"{doubt} {_ADVICE}") from None
+        raise ValueError(f"{doubt} {advice}") from None
 
     real = None if rows.counted is None else rows.counted.to(activations.device)
     if context.chosen is None:

@@ -1,11 +1,14 @@
-"""A trial run with tokens of another length, to see which axis of a module's output follows them.
+"""A trial run, to learn what a module's output alone does not show.
+
+With tokens of another length, it shows which axis of the output follows the tokens.
 
 It runs a copy of the model that shares the weights. The copy is in eval mode and lacks the user's hooks,
 and the run has no cache, no gradients and its own random state. So the model itself notices nothing.
 """
 
+import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -32,47 +35,77 @@ def can_run_trial(call: Call) -> bool:
     return not has_fsdp and not any(is_sharded(weight) or not weight.numel() for weight in model.parameters())
 
 
-def trial_shapes(module: nn.Module, call: Call, is_decoder: bool, change: int) -> list[Shape]:
-    """Run `call` again, with `change` more tokens on one side.
+def trial_shapes(
+    module: nn.Module, channel_dim: int, call: Call, is_decoder: bool, change: int
+) -> list[Shape]:
+    """Run `call` again, with `change` more tokens on one side: the decoder's, or the other.
 
     Returns:
-        The leading dimensions of each of the module's outputs. Empty if the model failed before the module.
+        The shape of each of the module's outputs, less `channel_dim`. Empty if the model failed before that.
     """
+    shapes: list[Shape] = []
+
+    def note_shape(output: object) -> bool:
+        activations, _ = split_output(output, type(module).__name__, channel_dim)
+        shapes.append(tuple(activations.shape[:-1]))
+        return False
+
     # Where the sides have already parted, the outer calls change both.
     sides = (False, True) if call.decoder_tokens is None else (is_decoder,)
     attempt: Call | None = call
-    while attempt is not None:
-        if shapes := _run(module, attempt, sides, change):
-            return shapes
+    while attempt is not None and not shapes:
+        run_trial(module, attempt, note_shape, sides=sides, change=change)
         # An inner call may take tensors that were built for the old length. Its caller builds them anew.
         attempt = attempt.outer
-    return []
+    return shapes
 
 
 def resized_arguments(call: Call, sides: tuple[bool, ...], change: int) -> tuple[list[Any], dict[str, Any]]:
-    """The call's arguments and keywords. `sides` holds True to resize the decoder's, and False the rest."""
+    """The call's arguments and keywords, with `change` more tokens and no cache.
+
+    `sides` holds True to resize the decoder's tokens, and False to resize the others.
+    """
     names = [*call.level.parameters, *[""] * len(call.args)]
     args = [_resized(name, value, call, sides, change) for name, value in zip(names, call.args, strict=False)]
     return args, {name: _resized(name, value, call, sides, change) for name, value in call.kwargs.items()}
 
 
-def _run(module: nn.Module, call: Call, sides: tuple[bool, ...], change: int) -> list[Shape]:
-    shapes: list[Shape] = []
+class _Finished(Exception):
+    """Ends a trial that has shown enough."""
 
-    def note_shape(_: nn.Module, inputs: Any, output: Any) -> None:
-        shapes.append(tuple(split_output(output, type(module).__name__)[0].shape[:-1]))
+
+def run_trial(
+    module: nn.Module,
+    call: Call,
+    look_at: Callable[[object], bool],
+    *,
+    sides: tuple[bool, ...] = (False, True),
+    change: int = 0,
+    mode: contextlib.AbstractContextManager[object] | None = None,
+) -> None:
+    """Repeat `call` on a copy of its model. If the model fails, the trial just ends.
+
+    Args:
+        module: a module inside the call.
+        call: the call to repeat.
+        look_at: is given each output of the module's copy. It returns True to end the trial.
+        sides, change: as for `resized_arguments`.
+        mode: a context to run the model in.
+    """
+
+    def hook(_: nn.Module, inputs: Any, output: Any) -> None:
+        if look_at(output):
+            raise _Finished
 
     copies: dict[nn.Module, nn.Module] = {}
     gpus = {weight.device.index for weight in call.level.module.parameters() if weight.is_cuda}
-    with outside_all_blocks(), torch.random.fork_rng(gpus), torch.no_grad():
-        try:
-            model = _plain_copy(call.level.module, copies)
-            copies[module].register_forward_hook(note_shape)
-            args, kwargs = resized_arguments(call, sides, change)
+    # The model is the user's, and may refuse another length with any exception.
+    with outside_all_blocks(), torch.random.fork_rng(gpus), torch.no_grad(), contextlib.suppress(Exception):
+        model = _plain_copy(call.level.module, copies)
+        copies[module].register_forward_hook(hook)
+        args, kwargs = resized_arguments(call, sides, change)
+        with mode or contextlib.nullcontext():
             model(*args, **kwargs)
-        except Exception:  # the model is the user's, and may refuse this length in any way
-            return shapes
-    return shapes
 
 
 def _plain_copy(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
@@ -118,4 +151,7 @@ def _resized(name: str, value: Any, call: Call, sides: tuple[bool, ...], change:
     positions = torch.arange(shape[1] + change, device=value.device) % shape[1]
     if call.level.length_first and "mask" not in name and value.shape[:2] == shape[::-1]:
         return value[positions]
-    return value[:, positions] if value.shape[:2] == shape else value
+    if value.shape[:2] == shape:
+        return value[:, positions]
+    is_signal = value is call.inputs and value.ndim == 3 and value.shape[::2] == shape  # [B, C, L]
+    return value[..., positions] if is_signal else value

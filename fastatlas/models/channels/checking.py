@@ -1,0 +1,91 @@
+"""Refusing a convolutional map that would be read along its last dimension, which is a picture's width."""
+
+import numbers
+
+import torch
+from torch import Tensor, nn
+
+from fastatlas._torch import constant_when_compiled
+from fastatlas.models._modules import split_output
+from fastatlas.models.channels.tracing import ChannelTracer
+from fastatlas.models.masks.calls import Call
+from fastatlas.models.masks.trial import can_run_trial, run_trial
+
+_CONVOLUTION = nn.modules.conv._ConvNd
+_NORMS_OF_MAPS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
+
+
+def check_channel_dim(channel_dim: object) -> int | None:
+    """The argument as a plain int, or None."""
+    if channel_dim is None:
+        return None
+    if isinstance(channel_dim, bool) or not isinstance(channel_dim, numbers.Integral):
+        raise TypeError(f"channel_dim must be an int or None, got {type(channel_dim).__name__}")
+    return int(channel_dim)
+
+
+class MapDetector:
+    """Finds out whether one module returns convolutional maps. It looks once, and remembers."""
+
+    def __init__(self) -> None:
+        # By the output's number of dimensions, since a model may use one ReLU for both maps and rows.
+        self._channel_dims: dict[int, int | None] = {}
+
+    def refuse_map(self, module: nn.Module, label: str, call: Call, output: Tensor) -> None:
+        """Raise ValueError if the module's `output` has its channels in another dimension than the last."""
+        if output.ndim < 3:
+            return
+        if output.ndim in self._channel_dims:
+            channel_dim = self._channel_dims[output.ndim]
+        elif torch.compiler.is_compiling():  # which cannot trace a trial
+            channel_dim = _by_order_of_modules(module, call, output)
+        else:
+            channel_dim = self._channel_dims[output.ndim] = _by_trial(module, call, output)
+        if channel_dim is not None:
+            raise ValueError(
+                f"{label} returns a convolutional map of shape {list(output.shape)}, whose last dimension "
+                f"is not its channels. Pass channel_dim={channel_dim} for one row at each position, or "
+                "channel_dim=-1 if the last dimension is the one that you mean."
+            )
+
+
+def _by_trial(module: nn.Module, call: Call, output: Tensor) -> int | None:
+    """Run a copy of the model as far as the module, and follow its channels."""
+    model = call.outermost.level.module
+    has_map_modules = any(isinstance(inner, (_CONVOLUTION, *_NORMS_OF_MAPS)) for inner in model.modules())
+    if not has_map_modules and output.ndim == 3:  # a sequence model, which is spared the trial
+        return None
+    tracer = ChannelTracer()
+    found: list[int | None] = []
+
+    def look_at(trial_output: object) -> bool:
+        tensor, _ = split_output(trial_output, type(module).__name__)
+        if tensor.ndim == output.ndim:
+            found.append(tracer.map_channel_dim(tensor))
+        return bool(found)
+
+    if can_run_trial(call):
+        run_trial(module, call.outermost, look_at, mode=tracer)
+    return found[0] if found else _by_order_of_modules(module, call, output)
+
+
+def _by_order_of_modules(module: nn.Module, call: Call, output: Tensor) -> int | None:
+    """With no trial to go by: it is a map if the last module with weights makes maps of its shape."""
+    n_channels, ndim = _last_map_before(call.outermost.level.module, module)
+    is_map = n_channels is not None and ndim in (None, output.ndim) and output.shape[1] == n_channels
+    return 1 if is_map else None
+
+
+@constant_when_compiled
+def _last_map_before(model: nn.Module, module: nn.Module) -> tuple[int | None, int | None]:
+    """The channels and the number of dimensions that the last weights up to `module` give, where known."""
+    modules = list(model.modules())
+    end = max(modules.index(inner) for inner in module.modules())
+    for inner in reversed(modules[: end + 1]):
+        if isinstance(inner, _CONVOLUTION):
+            return inner.out_channels, len(inner.kernel_size) + 2
+        if isinstance(inner, _NORMS_OF_MAPS):
+            return (inner.num_channels if isinstance(inner, nn.GroupNorm) else inner.num_features), None
+        if "weight" in inner._parameters:
+            break
+    return None, None
