@@ -95,7 +95,8 @@ def attach(
         >>> int(tracker.count)
         10
     """
-    module = _modules.find_running(model, module_name)
+    module = _modules.find(model, module_name)
+    _modules.check_runs(module, module_name)
     _checks.one_of("mode", mode, ("observe", "replace", "edit"))
     if mode == "edit" and not callable(edit):
         raise TypeError(

@@ -37,5 +37,9 @@ def within_reach(layer: AtlasAutoencoder, x: Tensor) -> Tensor:
     from_centre = rows.square().sum(-1)
     from_charts = from_centre[..., None] + exact_linear(rows, -2 * origins, origins.square().sum(1))
     is_far = (from_centre > _REACH**2) & ~(from_charts <= _REACH**2).any(-1)
-    has_frame = (layer.scale != 1) | layer.shift.any()
-    return ~(is_far & has_frame)
+    return ~(is_far & has_frame(layer))
+
+
+def has_frame(layer: AtlasAutoencoder) -> Tensor:
+    """Whether `initialize` has measured the layer's data. It is a tensor, so nothing waits for the device."""
+    return (layer.scale != 1) | layer.shift.any()

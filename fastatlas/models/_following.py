@@ -25,7 +25,7 @@ from fastatlas.models.masks.layouts import Matcher
 from fastatlas.models.masks.rows import PASS_A_MASK, Context, MaskFunction, Rows, chosen_rows, find_rows
 from fastatlas.models.masks.tokens import Wanted, after_first_token
 
-_PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 class _Findings:
@@ -241,4 +241,4 @@ def _pass_on(method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 def only_passes_on(module: nn.Module) -> bool:
     """Whether this is a container that never runs, or a wrapper that hands its arguments to one module."""
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
-    return is_container or isinstance(module, _PARALLEL_WRAPPERS) or "_orig_mod" in module._modules
+    return is_container or isinstance(module, PARALLEL_WRAPPERS) or "_orig_mod" in module._modules

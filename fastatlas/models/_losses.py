@@ -4,18 +4,20 @@ import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fastatlas import _checks
-from fastatlas._torch import recomputing
+from fastatlas._torch import at_least_float32, recomputing
 from fastatlas.layer import AtlasAutoencoder, AtlasLoss, atlas_loss
 from fastatlas.models import _modules
+from fastatlas.models._far_rows import has_frame
 from fastatlas.models._following import Visit, check_mask, follow
 from fastatlas.models.hooks.interception import Method
+from fastatlas.models.inserted.atlas import atlases_in
 from fastatlas.models.masks.rows import MaskFunction
 
 
@@ -29,42 +31,84 @@ class _Recording(threading.local):
 _RECORDING = _Recording()
 
 
+class _Call(NamedTuple):
+    """One call of a layer."""
+
+    loss: AtlasLoss
+    x: Tensor  # [..., D]
+    counted: Tensor | None  # [...]
+
+
 class LossRecord:
     """The losses of the calls that a `record_losses` block has seen so far."""
 
     def __init__(self, layers: dict[str, AtlasAutoencoder]) -> None:
         self._layers = layers
-        self._calls: dict[str, list[AtlasLoss]] = {name: [] for name in layers}
+        self._calls: dict[str, list[_Call]] = {name: [] for name in layers}
 
     @property
     def layers(self) -> dict[str, AtlasLoss]:
         """The loss of each layer that ran, by its name in the model and summed over its calls."""
         return {
-            name: AtlasLoss(*(functools.reduce(operator.add, terms) for terms in zip(*calls, strict=True)))
+            name: AtlasLoss(*map(_sum, zip(*(call.loss for call in calls), strict=True)))
             for name, calls in self._calls.items()
             if calls
         }
 
     @property
     def total(self) -> Tensor:
-        """The sum of the layers' totals, to add to the model's own loss."""
-        losses = self.layers
-        if not losses:
+        """The sum of the layers' totals, in the squared units of their data."""
+        self._check_can_train()
+        return _sum([loss.total for loss in self.layers.values()])
+
+    @property
+    def relative(self) -> Tensor:
+        """`total`, with each layer's loss divided by the variance of its data. Add this to the model's loss.
+
+        It does not depend on the size of the activations, so one weight, such as 0.01, suits any model.
+        The variance is summed over the D columns. It is the one that `initialize` measured, `layer.scale`
+        squared. For a layer that was never initialised, it is the batch's.
+        """
+        self._check_can_train()
+        return _sum(
+            [
+                call.loss.total / _variance(self._layers[name], call)
+                for name, calls in self._calls.items()
+                for call in calls
+            ]
+        )
+
+    def _check_can_train(self) -> None:
+        if not any(self._calls.values()):
             raise RuntimeError("No atlas layer has run since record_losses began")
-        for name in losses:
+        for name, calls in self._calls.items():
             layer = self._layers[name]
             trains = layer.training and any(weight.requires_grad for weight in layer.parameters())
-            if (
-                trains
-                and torch.is_grad_enabled()
-                and not all(call.total.requires_grad for call in self._calls[name])
-            ):
+            has_gradients = all(call.loss.total.requires_grad for call in calls)
+            if trains and torch.is_grad_enabled() and not has_gradients:
                 raise RuntimeError(
                     f"Layer {name!r} ran without gradients, so its loss cannot train it. Checkpoint it with "
                     "use_reentrant=False, or read the total under torch.no_grad()."
                 )
-        device = next(iter(losses.values())).total.device
-        return functools.reduce(operator.add, (loss.total.to(device) for loss in losses.values()))
+
+
+def _sum(terms: Sequence[Tensor]) -> Tensor:
+    """On the first term's device."""
+    return functools.reduce(operator.add, (term.to(terms[0].device) for term in terms))
+
+
+@torch.no_grad()
+def _variance(layer: AtlasAutoencoder, call: _Call) -> Tensor:
+    """The mean squared distance of the layer's data from their mean."""
+    rows = at_least_float32(call.x).reshape(-1, layer.dim)
+    counted = (
+        rows.new_ones(len(rows), 1).bool() if call.counted is None else call.counted.reshape(-1, 1).bool()
+    )
+    n_rows = counted.sum().clamp(min=1)
+    mean = torch.where(counted, rows, 0).sum(0) / n_rows
+    of_batch = torch.where(counted, rows - mean, 0).square().sum() / n_rows
+    # A batch of one row has no variance. The layer's scale, which is then 1, stands in for it.
+    return torch.where(has_frame(layer) | (of_batch == 0), layer.scale.square(), of_batch)
 
 
 @contextlib.contextmanager
@@ -84,7 +128,7 @@ def record_losses(
         model: a module with atlas layers in it, or a layer itself.
         entropy_weight, chart_weight: as in `atlas_loss`.
         mask: [...] flags that are true for the rows that count, or a function of the model's arguments that
-            returns them. It is for the layers that the model calls without a mask.
+            returns them. It is for inserted layers, and for those that the model calls without a mask.
 
     Returns:
         A context manager that gives the `LossRecord`.
@@ -94,7 +138,7 @@ def record_losses(
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), layer)
         >>> with record_losses(model) as record:
         ...     task_loss = model(torch.randn(10, 4)).square().mean()
-        >>> (task_loss + 0.01 * record.total).backward()
+        >>> (task_loss + 0.01 * record.relative).backward()
     """
     layers = _layers_in(model)
     if not isinstance(mask, Tensor):
@@ -102,6 +146,7 @@ def record_losses(
     if any(layer in _RECORDING.layers for layer in layers.values()):
         raise RuntimeError("record_losses is already recording this model")
     record = LossRecord(layers)
+    inserted = [atlas.layer for atlas in atlases_in(model)]
     losses = [(layer, record._calls[name]) for name, layer in layers.items()]
 
     def visit_layer(visit: Visit, forward: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -109,13 +154,17 @@ def record_losses(
         x, wants_details = options.pop("x"), options.pop("return_details", False)
         _checks.floats("x", x)
         counted = _counted_rows(visit, x, options.pop("mask", None))
+        if mask is not None and any(layer is visit.module for layer in inserted):
+            counted = _in_both(counted, visit.rows(x).counted)  # its own mask has not seen the user's
         # The loss's backward pass reads x and x_hat, and the model may go on to change them in place.
         x = x.clone()
         output = forward(x, counted, return_details=True, **options)
         kept = output._replace(x_hat=output.x_hat.clone())
         loss = atlas_loss(x, kept, entropy_weight=entropy_weight, chart_weight=chart_weight)
         if not recomputing():
-            next(calls for layer, calls in losses if layer is visit.module).append(loss)
+            next(calls for layer, calls in losses if layer is visit.module).append(
+                _Call(loss, x.detach(), counted)
+            )
         return output if wants_details else output.x_hat
 
     recording = _RECORDING.layers
@@ -149,8 +198,11 @@ def _counted_rows(visit: Visit, x: Tensor, own_mask: Tensor | None) -> Tensor | 
     if not visit.is_outermost:
         return visit.rows(x).counted if own_mask is None else own_mask
     # The caller is the user or `attach`, so there is no model's mask to find.
-    chosen = visit.chosen_rows(x)
-    if own_mask is None or chosen is None:
-        return chosen if own_mask is None else own_mask
     _checks.row_mask(own_mask, "x", x)
-    return own_mask.bool() & chosen
+    return _in_both(own_mask, visit.chosen_rows(x))
+
+
+def _in_both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first.bool() & second

@@ -26,13 +26,11 @@ def find(model: nn.Module, module_name: str) -> nn.Module:
     )
 
 
-def find_running(model: nn.Module, module_name: str) -> nn.Module:
-    """As `find`, for a module whose output is to be used. A container has none."""
-    module = find(model, module_name)
+def check_runs(module: nn.Module, module_name: str) -> None:
+    """Refuse a container, which has no output."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         inside = [f"{module_name}.{name}" for name, _ in module.named_children()]
         raise ValueError(f"module_name must name a module that runs, got a container. It holds {inside[:5]}.")
-    return module
 
 
 def ancestors(model: nn.Module, targets: Collection[nn.Module]) -> list[nn.Module]:

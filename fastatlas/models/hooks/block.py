@@ -4,6 +4,8 @@ A block acts on its own calls, and on no others. Its own calls are:
 - those of the thread that opened it;
 - those of a thread or a pool's task that was started inside it;
 - the repeats of these that activation checkpointing makes, even after the block has ended.
+
+`insert` uses an `EndlessBlock`, to which every call belongs.
 """
 
 import contextlib
@@ -64,8 +66,11 @@ class Block:
 
     def _install(self, stack: contextlib.ExitStack) -> None:
         for module, wrappers in self._wrappers.items():
-            guarded = {name: self._for_own_calls(wrapper) for name, wrapper in wrappers.items()}
-            stack.enter_context(intercepted(module, guarded, self._order))
+            stack.enter_context(intercepted(module, self.guarded(wrappers), self._order))
+
+    def guarded(self, wrappers: Mapping[str, Wrapper]) -> dict[str, Wrapper]:
+        """`wrappers`, such that they act on the block's own calls alone."""
+        return {name: self._for_own_calls(wrapper) for name, wrapper in wrappers.items()}
 
     @contextlib.contextmanager
     def _on_this_thread(self, is_active: bool, context: object = None) -> Iterator[None]:
@@ -95,17 +100,37 @@ class Block:
         if self.local.backward_pass != backward_pass_id():
             return False  # a checkpoint is repeating a call that was made outside the block
         self.had_own_call = True
+        self._join_checkpoints()
+        return True
+
+    def _join_checkpoints(self) -> None:
+        """Make the checkpoints around the current call repeat it in this block, at the same place."""
         for checkpoint in enclosing_checkpoints():
             if checkpoint not in self._checkpoints:
                 self._checkpoints.add(checkpoint)
-                wrap_recomputation(checkpoint, functools.partial(self._repeat, self.local.context))
-        return True
+                context = getattr(self.local, "context", None)
+                wrap_recomputation(checkpoint, functools.partial(self._repeat, context))
 
     def _repeat(
         self, context: object, recompute: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         with self._installed.use(self._install), self._on_this_thread(True, context):
             return recompute(*args, **kwargs)
+
+
+class EndlessBlock(Block):
+    """A block that is always open, on every thread. Its user installs the `guarded` wrappers."""
+
+    def __init__(self, local: threading.local) -> None:
+        super().__init__({}, local)
+        local.context = None  # compiled code would be compiled again when this first appears
+
+    def _is_active(self) -> bool:
+        return True
+
+    def _claim_call(self) -> bool:
+        self._join_checkpoints()
+        return True
 
 
 def _active_blocks() -> list[Block]:

@@ -1,4 +1,4 @@
-"""Wrapping a module's methods for a while, and leaving nothing behind.
+"""Wrapping a module's methods, for a while or until further notice, and leaving nothing behind.
 
 We give the module instance its own `forward`, and don't register a hook. A hook would miss a direct
 `module.forward(...)`, which PEFT makes, and a model that has already been compiled would not notice it.
@@ -7,6 +7,7 @@ We give the module instance its own `forward`, and don't register a hook. A hook
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
 from typing import Any
@@ -18,7 +19,9 @@ Method = Callable[..., Any]
 Wrapper = Callable[[Method, tuple[Any, ...], dict[str, Any]], Any]
 
 _LOCK = threading.RLock()
-_INTERCEPTIONS: dict[nn.Module, "_Interception"] = {}
+# By the module's id. The module's own attributes keep its interception alive, and both are freed together.
+_INTERCEPTIONS: weakref.WeakValueDictionary[int, "_Interception"] = weakref.WeakValueDictionary()
+_LASTING = -1  # the order of lasting wrappers, which are the nearest to the method
 
 
 @contextlib.contextmanager
@@ -26,21 +29,52 @@ def intercepted(module: nn.Module, wrappers: Mapping[str, Wrapper], order: int) 
     """Run the module's methods through `wrappers`, which are keyed by the methods' names.
 
     Several of these contexts may be open on one module, and they may end in any order.
-    The wrapper with the lowest `order` is the nearest to the method.
+    `order` is 0 or more. The wrapper with the lowest is the nearest to the method.
     """
-    with _LOCK:
-        if module not in _INTERCEPTIONS:
-            _INTERCEPTIONS[module] = _Interception(module)
-        interception = _INTERCEPTIONS[module]
-        interception.add(order, wrappers)
+    _add(module, order, wrappers)
     try:
         yield
     finally:
-        with _LOCK:
-            interception.remove(order, wrappers)
-            if not interception.users:
-                del _INTERCEPTIONS[module]
-                interception.restore()
+        _remove(module, order, wrappers)
+
+
+def set_lasting_wrappers(module: nn.Module, wrappers: Mapping[str, Wrapper]) -> None:
+    """Run the module's methods through `wrappers`, until this is called again with others or with none."""
+    with _LOCK:
+        if earlier := _lasting_wrappers(module):
+            _remove(module, _LASTING, earlier)
+        if wrappers:
+            _add(module, _LASTING, wrappers)
+
+
+def has_lasting_wrappers(module: nn.Module) -> bool:
+    return bool(_lasting_wrappers(module))
+
+
+def attributes_without_wrappers(module: nn.Module) -> dict[str, Any]:
+    """A copy of `vars(module)`, as it would be if we had wrapped nothing."""
+    return _INTERCEPTIONS[id(module)].without_ours(vars(module))
+
+
+def _lasting_wrappers(module: nn.Module) -> Mapping[str, Wrapper]:
+    interception = _INTERCEPTIONS.get(id(module))
+    return {} if interception is None else dict(interception.users).get(_LASTING, {})
+
+
+def _add(module: nn.Module, order: int, wrappers: Mapping[str, Wrapper]) -> None:
+    with _LOCK:
+        interception = _INTERCEPTIONS.get(id(module)) or _Interception(module)
+        _INTERCEPTIONS[id(module)] = interception
+        interception.add(order, wrappers)
+
+
+def _remove(module: nn.Module, order: int, wrappers: Mapping[str, Wrapper]) -> None:
+    with _LOCK:
+        interception = _INTERCEPTIONS[id(module)]
+        interception.remove(order, wrappers)
+        if not interception.users:
+            del _INTERCEPTIONS[id(module)]
+            interception.restore()
 
 
 class _Interception:
@@ -98,7 +132,7 @@ class _Interception:
     def _wrapped(self, module: nn.Module, name: str) -> Method:
         """What replaces the method. It keeps the signature, which `generate` and `Trainer` read."""
         original = getattr(module, name)
-        if getattr(original, "__self__", None) is not module:
+        if not (isinstance(original, MethodType) and original.__self__ is module):
 
             @functools.wraps(original, updated=())
             def function(*args: Any, **kwargs: Any) -> Any:
@@ -125,7 +159,10 @@ class _Interception:
 
     def _plain_state(self) -> dict[str, Any]:
         """A copy or a pickle of the module gets none of our attributes."""
-        state = dict(self.originals["__getstate__"]())
+        return self.without_ours(self.originals["__getstate__"]())
+
+    def without_ours(self, attributes: Mapping[str, Any]) -> dict[str, Any]:
+        state = dict(attributes)
         self._remove_ours(state)
         if self.hook is not None:
             state["_forward_pre_hooks"] = state["_forward_pre_hooks"].copy()

@@ -1,0 +1,75 @@
+"""What we add to the methods of transformers and PEFT, so that they lose no inserted atlas.
+
+PEFT takes an atlas for part of the base model: left alone, it would freeze it, and neither save nor load it.
+Both libraries are recognised by their methods' names, so neither is imported.
+"""
+
+import functools
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from fastatlas._folders import as_path
+from fastatlas.models.hooks.interception import Method, Wrapper
+from fastatlas.models.inserted import names, saving
+from fastatlas.models.inserted.atlas import atlases_in
+
+
+def wrappers_for(module: nn.Module) -> dict[str, Wrapper]:
+    """The wrappers for a module that holds an inserted atlas. Most modules need none."""
+    wrappers = {}
+    if hasattr(type(module), "save_pretrained"):
+        wrappers["save_pretrained"] = _save_pretrained
+    if names.is_peft_model(module):
+        wrappers["load_adapter"] = _load_adapter
+        wrappers["_setup_prompt_encoder"] = _freeze_base_model
+    if names.is_peft_tuner(module):
+        wrappers["_mark_only_adapters_as_trainable"] = _freeze_base_model
+    return {name: functools.partial(wrapper, module) for name, wrapper in wrappers.items()}
+
+
+def _by_name(model: nn.Module, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = list(inspect.signature(getattr(type(model), method)).parameters)[1:]
+    return {**dict(zip(parameters, args, strict=False)), **kwargs}
+
+
+def _save_pretrained(model: nn.Module, save: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Write the atlases into the same folder. `Trainer` saves through this method too."""
+    arguments = _by_name(model, "save_pretrained", args, kwargs)
+    if not atlases_in(model):
+        return save(*args, **kwargs)
+    folder = as_path("save_directory", args[0] if args else kwargs.get("save_directory"))
+    states = saving.states_of(model, arguments.get("state_dict"))  # first, since transformers empties it
+    result = save(*args, **kwargs)
+    if arguments.get("is_main_process", True) or saving.shards_in(states):
+        saving.save(model, folder, states)
+        warnings.warn(
+            "The model's inserted atlases were saved with it, but from_pretrained does not insert them. "
+            "After it, call fastatlas.load_inserted(model, folder).",
+            stacklevel=1,  # so that it is shown once, and not for each checkpoint
+        )
+    return result
+
+
+def _load_adapter(model: Any, load: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """When an adapter gets back its saved weights, so do the atlases. That is how `Trainer` resumes."""
+    arguments = _by_name(model, "load_adapter", args, kwargs)
+    is_reloaded = arguments.get("adapter_name") in model.active_adapters
+    result = load(*args, **kwargs)
+    if is_reloaded:
+        saving.reload(model, Path(arguments["model_id"], arguments.get("subfolder") or ""))
+    return result
+
+
+def _freeze_base_model(
+    model: nn.Module, freeze: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """An atlas that was being trained still is, just as if it had been inserted after the adapter."""
+    trained = [weight for atlas in atlases_in(model) for weight in atlas.parameters() if weight.requires_grad]
+    result = freeze(*args, **kwargs)
+    for weight in trained:
+        weight.requires_grad_()
+    return result
