@@ -4,14 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fastatlas import ops, reference
+from fastatlas.checking import ParityReport, check_parity
 from fastatlas.geometry import Cover
 from fastatlas.layer import AtlasAutoencoder, AtlasLoss, AtlasOutput, OverlapTracker, Route, atlas_loss
 from fastatlas.models import (
+    InsertedAtlas,
     LossRecord,
     after_first_token,
     attach,
     collect,
+    insert,
+    load_inserted,
     record_losses,
+    remove_inserted,
+    save_inserted,
 )
 
 if TYPE_CHECKING:
@@ -36,6 +42,7 @@ __all__ = [
     "Cover",
     "Description",
     "FitResult",
+    "InsertedAtlas",
     "LossRecord",
     "Nerve",
     "OverlapTracker",
@@ -55,12 +62,16 @@ __all__ = [
     "collect",
     "describe",
     "fit",
+    "insert",
+    "load_inserted",
     "ops",
     "orientable",
     "plots",
     "read_topology",
     "record_losses",
     "reference",
+    "remove_inserted",
+    "save_inserted",
     "soft_betti",
     "train",
 ]

@@ -43,6 +43,10 @@ PROGRAMS = {
     "import sys; assert 'torch._dynamo' not in sys.modules",
     "attach": LAYER + "model = torch.nn.Identity()\n"
     "with fastatlas.attach(model, '', layer) as tracker: model(x)\nassert tracker.count == 300",
+    "insert": LAYER + "model, fresh = torch.nn.Identity(), torch.nn.Identity(); "
+    "inserted = fastatlas.insert(model, '', layer, mode='replace'); fastatlas.save_inserted(model, 'a'); "
+    "fastatlas.load_inserted(fresh, 'a'); assert torch.equal(fresh(x), layer(x)); "
+    "assert isinstance(fastatlas.remove_inserted(fresh)[''], fastatlas.InsertedAtlas)",
     "record_losses": LAYER + "\nwith fastatlas.record_losses(layer) as record: layer(x)\n"
     "assert isinstance(record, fastatlas.LossRecord) and record.total > 0",
     "analysis": LAYER + "layer(x); found = fastatlas.read_topology(layer.overlap.compute()); "

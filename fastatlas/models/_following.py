@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas.models._modules import ancestors, split_output
-from fastatlas.models.channels.checking import MapDetector
+from fastatlas.models.channels.checking import refuse_map
 from fastatlas.models.hooks.block import Block
 from fastatlas.models.hooks.interception import Method, Wrapper
 from fastatlas.models.masks.arguments import Level, level_of, unknown_masks_in
@@ -27,17 +27,9 @@ from fastatlas.models.masks.tokens import Wanted, after_first_token
 
 PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
-
-class _Findings:
-    """What calls and trial runs have shown of one module's output."""
-
-    def __init__(self, channel_dim: int) -> None:
-        self.matcher = Matcher(channel_dim)
-        self.map_detector = MapDetector()
-
-
-# By module and then by `channel_dim`. They last, since `record_losses` opens a block at every step.
-_FINDINGS: weakref.WeakKeyDictionary[nn.Module, dict[int, _Findings]] = weakref.WeakKeyDictionary()
+# By module and then by `channel_dim`. They are kept, since each remembers its trial runs, and `record_losses`
+# opens a new block at every step.
+_MATCHERS: weakref.WeakKeyDictionary[nn.Module, dict[int, Matcher]] = weakref.WeakKeyDictionary()
 
 
 class Target:
@@ -46,12 +38,13 @@ class Target:
     Attributes:
         visitor: runs in place of its `forward`.
         channel_dim: the user's. None stands for the last dimension, and refuses a convolutional map.
+        matcher: finds out which tokens the rows of its output are.
     """
 
     def __init__(self, module: nn.Module, visitor: "Visitor", channel_dim: int | None) -> None:
         self.visitor, self.channel_dim = visitor, channel_dim
         dim = -1 if channel_dim is None else channel_dim
-        self.findings = _FINDINGS.setdefault(module, {}).setdefault(dim, _Findings(dim))
+        self.matcher = _MATCHERS.setdefault(module, {}).setdefault(dim, Matcher(dim))
 
 
 class Visit:
@@ -74,13 +67,12 @@ class Visit:
         if channel_dim is not None:
             return split_output(output, label, channel_dim)
         activations, rebuild = split_output(output, label)
-        self._target.findings.map_detector.refuse_map(self.module, label, self.context.call, activations)
+        refuse_map(self.module, label, self.context.call, activations)
         return activations, rebuild
 
     def rows(self, activations: Tensor, advice: str = PASS_A_MASK) -> Rows:
         """Which of `activations` [..., D] count. If that cannot be known, a ValueError gives the `advice`."""
-        matcher = self._target.findings.matcher
-        return find_rows(self.module, matcher, activations, self.context, self._wanted, advice)
+        return find_rows(self.module, self._target.matcher, activations, self.context, self._wanted, advice)
 
     def chosen_rows(self, activations: Tensor) -> Tensor | None:
         """The flags of the user's mask alone, or None if there is none."""

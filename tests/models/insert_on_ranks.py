@@ -10,8 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from fastatlas import record_losses
-from fastatlas.models import insert, load_inserted, save_inserted
+from fastatlas import insert, load_inserted, record_losses, save_inserted
 from tests.layer.helpers import DIM, make, rows
 
 X, MASK = rows(4, 5), torch.arange(5) < torch.tensor([[5], [2], [3], [4]])  # 7 rows count on each rank

@@ -8,8 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastatlas import AtlasAutoencoder, attach, collect, record_losses
-from fastatlas.models import insert, remove_inserted
+from fastatlas import AtlasAutoencoder, attach, collect, insert, record_losses, remove_inserted
 from tests.layer.helpers import DIM, assert_near, gradients, loss_of, make, overlap_of, rows
 from tests.models.helpers import IDS, PADDING, Wrapping, containers, even_ids, gpt2, hidden
 

@@ -12,8 +12,7 @@ import torch
 import transformers
 from torch import nn
 
-from fastatlas import record_losses
-from fastatlas.models import insert, load_inserted, save_inserted
+from fastatlas import insert, load_inserted, record_losses, save_inserted
 from tests.layer.helpers import DIM, assert_near, make, rows
 from tests.layer.test_distributed import LOOPBACK, ROOT
 from tests.models.helpers import IDS, PADDING, gpt2

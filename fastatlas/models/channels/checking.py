@@ -1,11 +1,13 @@
 """Refusing a convolutional map that would be read along its last dimension, which is a picture's width."""
 
 import numbers
+import weakref
 
 import torch
 from torch import Tensor, nn
 
 from fastatlas._torch import constant_when_compiled
+from fastatlas.layer import AtlasAutoencoder
 from fastatlas.models._modules import split_output
 from fastatlas.models.channels.tracing import ChannelTracer
 from fastatlas.models.masks.calls import Call
@@ -13,6 +15,10 @@ from fastatlas.models.masks.trial import can_run_trial, run_trial
 
 _CONVOLUTION = nn.modules.conv._ConvNd
 _NORMS_OF_MAPS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
+
+# What we have found out about each module's output: the dimension of its channels if it is a map, else None.
+# It is kept for each number of dimensions, since a model may use one ReLU for both maps and rows.
+_FOUND: weakref.WeakKeyDictionary[nn.Module, dict[int, int | None]] = weakref.WeakKeyDictionary()
 
 
 def check_channel_dim(channel_dim: object) -> int | None:
@@ -24,29 +30,29 @@ def check_channel_dim(channel_dim: object) -> int | None:
     return int(channel_dim)
 
 
-class MapDetector:
-    """Finds out whether one module returns convolutional maps. It looks once, and remembers."""
+def refuse_map(module: nn.Module, label: str, call: Call, output: Tensor) -> None:
+    """Raise ValueError if the module's `output` has its channels in another dimension than the last."""
+    if output.ndim < 3:
+        return
+    is_known, channel_dim = _found_earlier(module, output.ndim)
+    if not is_known and torch.compiler.is_compiling():  # which cannot trace a trial
+        channel_dim = _by_order_of_modules(module, call, output)
+    elif not is_known:
+        channel_dim = _by_trial(module, call, output)
+        _FOUND.setdefault(module, {})[output.ndim] = channel_dim
+    if channel_dim is not None:
+        raise ValueError(
+            f"{label} returns a convolutional map of shape {list(output.shape)}, whose last dimension "
+            f"is not its channels. Pass channel_dim={channel_dim} for one row at each position, or "
+            "channel_dim=-1 if the last dimension is the one that you mean."
+        )
 
-    def __init__(self) -> None:
-        # By the output's number of dimensions, since a model may use one ReLU for both maps and rows.
-        self._channel_dims: dict[int, int | None] = {}
 
-    def refuse_map(self, module: nn.Module, label: str, call: Call, output: Tensor) -> None:
-        """Raise ValueError if the module's `output` has its channels in another dimension than the last."""
-        if output.ndim < 3:
-            return
-        if output.ndim in self._channel_dims:
-            channel_dim = self._channel_dims[output.ndim]
-        elif torch.compiler.is_compiling():  # which cannot trace a trial
-            channel_dim = _by_order_of_modules(module, call, output)
-        else:
-            channel_dim = self._channel_dims[output.ndim] = _by_trial(module, call, output)
-        if channel_dim is not None:
-            raise ValueError(
-                f"{label} returns a convolutional map of shape {list(output.shape)}, whose last dimension "
-                f"is not its channels. Pass channel_dim={channel_dim} for one row at each position, or "
-                "channel_dim=-1 if the last dimension is the one that you mean."
-            )
+@constant_when_compiled  # otherwise an eager call, which adds a finding, would cause a recompilation
+def _found_earlier(module: nn.Module, ndim: int) -> tuple[bool, int | None]:
+    """Whether we have looked at such an output of this module, and if so what we found."""
+    found = _FOUND.get(module, {})
+    return ndim in found, found.get(ndim)
 
 
 def _by_trial(module: nn.Module, call: Call, output: Tensor) -> int | None:
@@ -79,9 +85,13 @@ def _by_order_of_modules(module: nn.Module, call: Call, output: Tensor) -> int |
 @constant_when_compiled
 def _last_map_before(model: nn.Module, module: nn.Module) -> tuple[int | None, int | None]:
     """The channels and the number of dimensions that the last weights up to `module` give, where known."""
-    modules = list(model.modules())
-    end = max(modules.index(inner) for inner in module.modules())
+    modules, inside = list(model.modules()), set(module.modules())
+    end = max((index for index, inner in enumerate(modules) if inner in inside), default=-1)
+    layers = [inner for inner in modules if isinstance(inner, AtlasAutoencoder)]
+    in_a_layer = {inner for layer in layers for inner in layer.modules()}  # a layer keeps its input's shape
     for inner in reversed(modules[: end + 1]):
+        if inner in in_a_layer:
+            continue
         if isinstance(inner, _CONVOLUTION):
             return inner.out_channels, len(inner.kernel_size) + 2
         if isinstance(inner, _NORMS_OF_MAPS):
