@@ -18,6 +18,7 @@ from fastatlas.models._modules import ancestors, split_output
 from fastatlas.models.channels.checking import refuse_map
 from fastatlas.models.hooks.block import Block
 from fastatlas.models.hooks.interception import Method, Wrapper
+from fastatlas.models.hooks.recomputation import set_even_in_checkpoint
 from fastatlas.models.masks.arguments import Level, level_of, unknown_masks_in
 from fastatlas.models.masks.calls import enter
 from fastatlas.models.masks.generation import Generations
@@ -167,20 +168,20 @@ class Follower:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        local, outer = self.local, self.context
+        outer = self.context
         if outer is None:
             context = self._begin(level, is_root, generates, args, kwargs)
         else:
             call = enter(level, outer.call, args, kwargs, self._wanted)
             context = replace(outer, call=call, missing=None if level.takes_padding_mask else outer.missing)
-        local.context = context
+        set_even_in_checkpoint(self.local, "context", context)
         try:
             if target is None:
                 return forward(*args, **kwargs)
             visit = Visit(level.module, target, context, self._wanted, outer is None)
             return target.visitor(visit, forward, args, kwargs)
         finally:
-            local.context = outer
+            set_even_in_checkpoint(self.local, "context", outer)
 
     def _begin(
         self, level: Level, is_root: bool, generates: bool, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -154,13 +154,15 @@ def test_a_float32_layer_in_a_bfloat16_model():
 
 
 def test_a_convolutional_map():
-    model, layer, x = nn.Sequential(nn.Conv2d(3, DIM, 1)), make(), torch.randn(2, 3, DIM, DIM)
+    model, layer, x = nn.Sequential(nn.Conv2d(3, DIM, 1), nn.Tanh()), make(), torch.randn(2, 3, DIM, DIM)
     expected = layer(model(x).movedim(1, -1)).movedim(-1, 1)
-    insert(model, "0", layer, mode="replace")
+    with pytest.raises(ValueError, match="channel_dim=1"):
+        insert(model, "0", layer)
+    insert(model, "1", layer, mode="replace")
     with pytest.raises(ValueError, match="channel_dim=1"):
         model(x)
     remove_inserted(model)
-    insert(model, "0", layer, mode="replace", channel_dim=1)
+    insert(model, "1", layer, mode="replace", channel_dim=1)
     assert_near(pickled(model)(x), expected)
 
 

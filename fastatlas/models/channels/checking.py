@@ -43,9 +43,16 @@ def refuse_map(module: nn.Module, label: str, call: Call, output: Tensor) -> Non
     if channel_dim is not None:
         raise ValueError(
             f"{label} returns a convolutional map of shape {list(output.shape)}, whose last dimension "
-            f"is not its channels. Pass channel_dim={channel_dim} for one row at each position, or "
-            "channel_dim=-1 if the last dimension is the one that you mean."
+            f"is not its channels. {pass_channel_dim(channel_dim)}"
         )
+
+
+def pass_channel_dim(channel_dim: int) -> str:
+    """The advice that ends a refusal."""
+    return (
+        f"Pass channel_dim={channel_dim} for one row at each position, or channel_dim=-1 if the last "
+        "dimension is the one that you mean."
+    )
 
 
 @constant_when_compiled  # otherwise an eager call, which adds a finding, would cause a recompilation

@@ -1,6 +1,6 @@
 """Finding the activation checkpoints around the current call, which will run it again during backward.
 
-torch has no public way to ask this, so this file reads two of its internals. The tests cover both.
+torch has no public way to ask this, so this file reads its internals. The tests cover each of them.
 """
 
 import inspect
@@ -34,6 +34,20 @@ def wrap_recomputation(checkpoint: Any, wrapper: Wrapper) -> None:
         return wrapper(recompute or getattr(type(node), name).__get__(node), args, {})
 
     setattr(checkpoint, name, wrapped)
+
+
+def set_even_in_checkpoint(owner: object, name: str, value: object) -> None:
+    """`setattr`, for a change that a checkpoint's repeat does not need.
+
+    Inside a checkpoint, `torch.compile` refuses any plain change to a Python object, since the compiled
+    backward pass would not repeat it.
+    """
+    if torch.compiler.is_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(
+            setattr, owner, name, value
+        )
+    else:
+        setattr(owner, name, value)
 
 
 def _reentrant_checkpoints() -> list[BackwardCFunction]:

@@ -34,7 +34,7 @@ def insert(
         mode: "blend" gives h + share * (layer(h) - h), with a trained share that starts at 0. So the model's
             output is at first the same as before. "replace" gives layer(h).
         channel_dim: the dimension of h along which a row lies: 1 for a convolutional map [B, C, H, W].
-            By default it is the last one, and such a map is refused when the model runs.
+            By default it is the last one, and such a map is refused, at the latest when the model runs.
         skip_padding: if False, the padding goes through the layer like any other row. This is for models
             whose padding cannot be found, which are otherwise refused when they run.
 

@@ -45,7 +45,7 @@ class InsertedAtlas(nn.Module):
         layer: the `AtlasAutoencoder`.
         share: [1], how far the output moves from the module's own (0) to the layer's (1). In mode "blend" it
             is a parameter, which starts at 0. In mode "replace" it is always 1.
-        mode, channel_dim, skip_padding: as `insert` was given them.
+        mode, channel_dim, skip_padding: as `insert` was given them. Only the last can be set afterwards.
     """
 
     share: Tensor
@@ -53,11 +53,19 @@ class InsertedAtlas(nn.Module):
     def __init__(self, layer: AtlasAutoencoder, settings: Settings) -> None:
         super().__init__()
         self.layer = layer
-        self.mode, self.channel_dim, self.skip_padding = settings
+        self._mode, self._channel_dim, self.skip_padding = settings
         if self.mode == "blend":  # FSDP cannot shard a parameter that has no dimension
             self.share = nn.Parameter(layer.enc_weight.new_zeros(1))
         else:
             self.register_buffer("share", layer.enc_weight.new_ones(1))
+
+    @property
+    def mode(self) -> str:
+        return self._mode
+
+    @property
+    def channel_dim(self) -> int | None:
+        return self._channel_dim
 
     @property
     def settings(self) -> Settings:

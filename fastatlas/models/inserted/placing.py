@@ -9,8 +9,11 @@ from torch.nn.parallel import DistributedDataParallel
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.layer.holders import live_instances
 from fastatlas.models import _modules
+from fastatlas.models.channels.checking import pass_channel_dim
 from fastatlas.models.inserted import names
 from fastatlas.models.inserted.atlas import CHILD_NAME, InsertedAtlas, Settings, atlas_of
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def free_target(model: nn.Module, module_name: str, layer: AtlasAutoencoder, settings: Settings) -> nn.Module:
@@ -25,13 +28,24 @@ def free_target(model: nn.Module, module_name: str, layer: AtlasAutoencoder, set
             f"module_name must name a module that runs, got {module_name!r}, whose weights "
             "MultiheadAttention uses without calling it. Name the attention itself."
         )
-    # Most modules don't state their width, and are checked as they run.
-    linear = names.without_adapters(target)
-    if type(linear) is nn.Linear and settings.channel_dim in (None, -1) and linear.out_features != layer.dim:
-        raise ValueError(
-            f"layer must have the width of module {module_name!r}, {linear.out_features}, got {layer.dim}"
-        )
+    _check_stated_output(names.without_adapters(target), module_name, layer, settings.channel_dim)
     return target
+
+
+def _check_stated_output(
+    module: nn.Module, module_name: str, layer: AtlasAutoencoder, channel_dim: int | None
+) -> None:
+    """Torch's linear layers and convolutions state their output. Other modules are checked as they run."""
+    width = None
+    if type(module) is nn.Linear and channel_dim in (None, -1):
+        width = module.out_features
+    elif isinstance(module, _CONVOLUTIONS) and type(module) in _CONVOLUTIONS:  # a subclass may permute
+        if channel_dim is None:
+            raise ValueError(f"module {module_name!r} returns a convolutional map. {pass_channel_dim(1)}")
+        if channel_dim in (1, -1 - len(module.kernel_size)):
+            width = module.out_channels
+    if width not in (None, layer.dim):
+        raise ValueError(f"layer must have the width of module {module_name!r}, {width}, got {layer.dim}")
 
 
 def _find_target(model: nn.Module, module_name: str) -> nn.Module:

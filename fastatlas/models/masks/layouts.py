@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from fastatlas.models.hooks.recomputation import set_even_in_checkpoint
 from fastatlas.models.masks.calls import Call
 from fastatlas.models.masks.tokens import Tokens
 from fastatlas.models.masks.trial import Shape, can_run_trial, trial_shapes
@@ -96,7 +97,7 @@ class Matcher:
 
     def _remember(self, match: Match, call: Call) -> Match:
         if match.layout != POOLED and all(size > 1 for size in match.tokens(call).shape):
-            self.known = match
+            set_even_in_checkpoint(self, "known", match)
         return match
 
 
