@@ -38,6 +38,16 @@ def circular_coordinates(
         x: a tensor or an array, which may be memory-mapped. The result is on a tensor's device.
         uniform: spread the fitted rows evenly around the circle, by the charts' masses in the layer's
             tracker. By default, the angle advances with the distance along the loop.
+
+    Returns:
+        The angles in radians, [..., b1], where b1 is the number of loops.
+
+    Example:
+        >>> angle = torch.linspace(0, 2 * torch.pi, 300)
+        >>> circle = torch.stack([angle.cos(), angle.sin()], dim=1)
+        >>> result = fastatlas.fit(circle, chart_dim=1, steps=0, progress=False)
+        >>> fastatlas.circular_coordinates(result.layer, result.topology, circle).shape
+        torch.Size([300, 1])
     """
     pairing.check_pair(layer, topology)
     table, leading = flattened(layer, "x", x)

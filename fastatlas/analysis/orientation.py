@@ -23,9 +23,22 @@ def orientable(layer: AtlasAutoencoder, topology: Topology) -> bool | None:
     """Whether the shape is orientable, like a cylinder or a torus and unlike a Moebius strip or Klein bottle.
 
     The map from one chart's coordinates to a neighbour's either keeps or mirrors handedness. The shape is
-    orientable when every loop has an even number of mirrors, in every piece. None means that the evidence is
-    weak: the charts' planes don't line up, as on noisy data or with a wrong `chart_dim`, or the charts are
-    too few to show a twist.
+    orientable when every loop has an even number of mirrors, in every piece.
+
+    Args:
+        layer: a fitted layer.
+        topology: what was read from that layer, such as `FitResult.topology`.
+
+    Returns:
+        True, False, or None if the evidence is weak. It is weak when the charts' planes don't line up, as on
+        noisy data or with a wrong `chart_dim`, or when the charts are too few to show a twist.
+
+    Example:
+        >>> angle = torch.linspace(0, 2 * torch.pi, 300)
+        >>> circle = torch.stack([angle.cos(), angle.sin()], dim=1)
+        >>> result = fastatlas.fit(circle, chart_dim=1, steps=0, progress=False)
+        >>> fastatlas.orientable(result.layer, result.topology)
+        True
     """
     pairing.check_pair(layer, topology)
     n_charts, edges = layer.n_charts, topology.nerve.edges

@@ -54,6 +54,16 @@ def fit(
         progress: show a progress bar on standard error.
         device: where to fit. By default, where the data is.
         backend: as for `AtlasAutoencoder`.
+
+    Returns:
+        A `FitResult`, which holds the fitted `layer` and its `topology`.
+
+    Example:
+        >>> angle = torch.linspace(0, 2 * torch.pi, 300)
+        >>> circle = torch.stack([angle.cos(), angle.sin()], dim=1)
+        >>> result = fastatlas.fit(circle, chart_dim=1, steps=0, progress=False)
+        >>> result.topology.betti  # one piece, with one loop
+        (1, 1, 0)
     """
     _checks.positive_int("chart_dim", chart_dim)
     for name, size, least, most in (
