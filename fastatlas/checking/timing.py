@@ -12,7 +12,7 @@ OURS = "fastatlas"
 # A shared processor slows down for seconds at a time, so the contenders take turns. More turns, or longer
 # ones, steady the ratios.
 N_TURNS = 4
-_TURN_SECONDS = 0.15
+_TURN_SECONDS = 0.1
 _MOST_CALLS_IN_A_TURN = 1000
 _SLOW_SECONDS = 0.5  # a call this long averages over a busy spell by itself, so it gets only two turns
 _OUTCLASSED = 3.0  # noise cannot put a peer this many times behind another
