@@ -71,6 +71,11 @@ class Extent(NamedTuple):
             flags[members] = rms_radius(huge_rows[members]) <= _NARROW_RADII * self.radius
         return flags
 
+    def ordinary_rows(self, rows: Tensor) -> Tensor:
+        """Those of `rows` [N, D] that are not huge. If none is huge, they are not copied."""
+        is_huge = self.is_huge(rows)
+        return rows[~is_huge] if is_huge.any() else rows
+
     def scattered_rows(self, rows: Tensor) -> Tensor:
         """Those of `rows` [N, D] that are huge and in no cluster."""
         huge_rows = rows[self.is_huge(rows)]

@@ -6,7 +6,7 @@ A call goes through these files in turn:
     sources, shuffling, stream_shuffling   cut the data into shuffled chunks of rows
     drift, loaders                         notice a stream that comes in order
     plan                                   gives each step its rows and its learning rate
-    first_features, reach                  prepare the layer for the data, beside `initialize`
+    placing, reach                         fit a new layer, or a given one, to the first rows
     loop, step, metrics                    take the steps, revive what is dead, and log
     saving, resuming, checkpoints          with a `checkpoint_dir`, resume the run and save it
 """

@@ -13,9 +13,9 @@ from fastatlas.layer import AtlasAutoencoder
 from fastatlas.layer.huge_rows import Extent, find_extent
 from fastatlas.layer.revival import revive_in_training
 from fastatlas.training import metrics
-from fastatlas.training.first_features import aim_features
 from fastatlas.training.formats import Progress
 from fastatlas.training.metrics import Log, LoggedRows
+from fastatlas.training.placing import place
 from fastatlas.training.plan import Plan, Round, Schedule
 from fastatlas.training.reach import bring_within_reach
 from fastatlas.training.settings import Settings
@@ -138,26 +138,13 @@ class Run:
         rows = self.examine(current)
         _check_range(layer, rows)
         if self.initializes:
-            if len(rows) < layer.n_charts:
-                raise ValueError(
-                    f"data must have at least n_charts = {layer.n_charts} rows in its first buffer to "
-                    f"initialise the layer, got {len(rows)}"
-                )
-            layer.initialize(rows, seed=self.settings.seed)
-            if layer.dictionary is not None:
-                aim_features(layer, self._without_huge(rows), self.settings.seed)
+            place(layer, rows, self.extent, self.settings.seed)
         elif self.extent is not None:
             bring_within_reach(layer, rows[self.extent.loss_weights(rows) > 0])
         self.ranks.copy_from_rank_0([*layer.parameters(), *layer.buffers()])
         self.stepper.reset()
         if self.step == 0:
             self._log(current.schedule)
-
-    def _without_huge(self, rows: Tensor) -> Tensor:
-        if self.extent is None:
-            return rows
-        is_huge = self.extent.is_huge(rows)
-        return rows[~is_huge] if is_huge.any() else rows
 
     def _train_on(
         self, current: Round, bar: "tqdm[Any]", after_step: Callable[[Progress], None] | None
@@ -207,7 +194,7 @@ class Run:
         sample = self.ranks.pooled(self._sample(), self.settings.sample_rows * self.ranks.size)
         if self.extent is not None:
             # Huge rows would attract all that is revived. A cluster's centre keeps the cluster's chart alive.
-            sample = torch.cat([self._without_huge(sample), self.extent.cluster_centres])
+            sample = torch.cat([self.extent.ordinary_rows(sample), self.extent.cluster_centres])
         if len(sample) < layer.n_charts or (sample == sample[0]).all():  # it could place no chart
             return
         seed = self.settings.seed + self.step

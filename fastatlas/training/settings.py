@@ -12,7 +12,9 @@ from fastatlas.training.shuffling import Serving
 _RATE = 2e-3
 # A chart that gets fewer rows of a batch than this takes noisier steps, so the rate is lowered.
 _ROWS_AT_FULL_RATE = 4
+# More sample rows give steadier logs, and each log runs the layer on them all. Features make a row far dearer.
 _SAMPLE_ROWS = 8192
+_SAMPLE_ROWS_WITH_FEATURES = 4096
 # Sample rows for each chart or feature. With fewer, the logs would count living ones as dead.
 _SAMPLE_ROWS_PER_UNIT = 16
 _BUFFER_ROWS = 1 << 16
@@ -71,9 +73,10 @@ def defaults_for(layer: AtlasAutoencoder, given: Mapping[str, Any]) -> dict[str,
     batch_size = given.get("batch_size", default_batch_size)
     rows_per_chart = batch_size / layer.n_charts
     n_units = max(layer.n_charts, (layer.n_features or 0) // (layer.feature_k or 1))
+    least_sample_rows = _SAMPLE_ROWS_WITH_FEATURES if layer.n_features else _SAMPLE_ROWS
     return {
         "batch_size": default_batch_size,
         "lr": _RATE * min(rows_per_chart / _ROWS_AT_FULL_RATE, 1),
-        "sample_rows": max(_SAMPLE_ROWS, _SAMPLE_ROWS_PER_UNIT * n_units),
+        "sample_rows": max(least_sample_rows, _SAMPLE_ROWS_PER_UNIT * n_units),
         "buffer_rows": max(_BUFFER_ROWS, 16 * batch_size, 8 * layer.n_charts),
     }
