@@ -29,6 +29,7 @@ NAMES = (
     "OverlapTracker",
     "OverlapTracker.compute",
     "OverlapTracker.update",
+    "ShapeLoss",
     "after_first_token",
     "atlas_loss",
     "attach",

@@ -34,6 +34,7 @@ PROGRAMS = {
     "assert isinstance(found, fastatlas.Topology) and found.betti == (1, 1, 0)",
     "Nerve": "assert fastatlas.Nerve(W, 0.01).betti() == (1, 1)",
     "soft_betti": "assert fastatlas.soft_betti(W, 0.01, temperature=0.03).round().tolist() == [1, 1]",
+    "ShapeLoss": "assert fastatlas.ShapeLoss((1, 1))(x) < fastatlas.ShapeLoss((1, 0))(x)",
     "plots": "assert fastatlas.plots.overlap(W).axes",
     "collect": "rows = fastatlas.collect(torch.nn.Tanh(), '', [x[None]], mask=fastatlas.after_first_token); "
     "assert len(*rows) == 299",

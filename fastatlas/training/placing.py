@@ -23,7 +23,7 @@ _GAIN_ROWS = 512  # the encoder's gain is one number, so more rows would hardly 
 
 
 def place(layer: AtlasAutoencoder, rows: Tensor, extent: Extent | None, seed: int) -> None:
-    """Replace the weights of `layer` by ones that suit the shuffled `rows` [N, D], which have this `extent`."""
+    """Give `layer` new weights that suit the shuffled `rows` [N, D], which have this `extent`."""
     if len(rows) < layer.n_charts:
         raise ValueError(
             f"data must have at least n_charts = {layer.n_charts} rows in its first buffer to "

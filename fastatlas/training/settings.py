@@ -12,7 +12,7 @@ from fastatlas.training.shuffling import Serving
 _RATE = 2e-3
 # A chart that gets fewer rows of a batch than this takes noisier steps, so the rate is lowered.
 _ROWS_AT_FULL_RATE = 4
-# More sample rows give steadier logs, and each log runs the layer on them all. Features make a row far dearer.
+# More sample rows give steadier logs, and each log runs the layer on them all. Features cost far more.
 _SAMPLE_ROWS = 8192
 _SAMPLE_ROWS_WITH_FEATURES = 4096
 # Sample rows for each chart or feature. With fewer, the logs would count living ones as dead.

@@ -58,3 +58,13 @@ def test_features_differ_even_if_the_charts_leave_nothing():
     quick(layer, torch.eye(DIM).repeat(20, 1), steps=1)
     assert all(weight.isfinite().all() for weight in layer.parameters())
     assert torch.pdist(layer.dictionary.dec_weight).min() > 0.01
+
+
+def test_thinning_many_wide_rows_leaves_no_piece_without_a_chart():
+    """These are enough values for only every other row to be placed on. One piece has 1% of the rows."""
+    pieces = 3 * torch.randn(4, 2048)
+    rows = pieces[torch.multinomial(torch.tensor([33.0, 33, 33, 1]), 8192, replacement=True)]
+    rows += torch.randn_like(rows)
+    layer = fastatlas.AtlasAutoencoder(2048, 4, 1)
+    fastatlas.train(layer, rows, steps=1, sample_rows=0, progress=False)
+    assert layer.route(pieces).main.unique().numel() == 4
