@@ -59,8 +59,8 @@ def _squared_distance(y: Tensor, x: Tensor, dim: int = -1) -> Tensor:
 
 def _encode(x: Tensor, weights: PlainWeights) -> Tensor:
     """What each decoder reads of each row: [N, m, d + h]."""
-    codes = functional.linear(x, weights.enc_weight.flatten(0, 1), weights.enc_bias.flatten()).relu_()
-    codes = codes.unflatten(1, weights.enc_bias.shape)
+    flat = functional.linear(x, weights.enc_weight.flatten(0, 1), weights.enc_bias.flatten()).relu_()
+    codes: Tensor = flat.unflatten(1, weights.enc_bias.shape)
     if weights.hidden_weight is None or weights.hidden_bias is None:
         return codes
     by_chart = codes.transpose(0, 1)
