@@ -3,6 +3,8 @@
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from fastatlas import AtlasAutoencoder, attach, cache_activations, collect
@@ -88,6 +90,17 @@ def test_a_map_needs_channel_dim(kind):
 def test_rows_along_the_last_dimension_need_none(kind):
     model, name, x = build(*ROWS[kind])
     assert torch.equal(*collect(model, name, [x]), model(x).flatten(0, -2))
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=5), st.data())
+def test_any_dimension_of_any_shape_can_hold_the_channels(shape, data):
+    channel_dim = data.draw(st.integers(-len(shape), len(shape) - 1))
+    model, x = nn.Identity(), torch.randn(shape)
+    rows = x.movedim(channel_dim, -1)
+    layer = AtlasAutoencoder(rows.shape[-1], 2, 1, decoder_activation="identity")
+    assert torch.equal(*collect(model, "", [x], channel_dim=channel_dim), rows.reshape(-1, layer.dim))
+    with attach(model, "", layer, mode="replace", channel_dim=channel_dim):
+        torch.testing.assert_close(model(x), layer(rows).movedim(-1, channel_dim))
 
 
 def test_a_resnet_and_a_vision_transformer():

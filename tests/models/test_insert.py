@@ -229,6 +229,16 @@ def test_compiled(how):
             torch.testing.assert_close(step(run), expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
+def test_it_reaches_a_model_that_was_compiled_before():
+    torch.compiler.reset()
+    model, layer, x = nn.Sequential(nn.Linear(DIM, DIM)), make(), rows(5)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    expected = layer(compiled(x))
+    insert(model, "0", layer, mode="replace")
+    assert_near(compiled(x), expected)
+
+
 @pytest.mark.parametrize("mask", [None, even_ids])
 def test_record_losses_leaves_out_the_padding_and_what_the_mask_does(mask):
     model, inserted = with_atlas(share=0.0, track_overlap=True)

@@ -9,8 +9,11 @@ import sys
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from fastatlas import insert, load_inserted, record_losses, save_inserted
 from tests.layer.helpers import DIM, assert_near, make, rows
@@ -165,6 +168,22 @@ def test_peft_trains_and_saves_it(tmp_path, adapt, order):
         torch.testing.assert_close(logits(model.merge_and_unload()), expected, rtol=1e-3, atol=1e-3)
 
 
+def test_a_module_that_peft_trains_whole_keeps_its_one_atlas(tmp_path):
+    base, inserted = with_atlas("transformer.ln_f")
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, modules_to_save=["ln_f"])
+    model = peft.get_peft_model(base, config)
+    logits(model).sum().backward()
+    assert all(weight.grad.any() for weight in inserted.parameters())
+
+    inserted.share.data.fill_(0.9)
+    expected = logits(model)
+    model.save_pretrained(tmp_path)
+    fresh = peft.PeftModel.from_pretrained(gpt2(), tmp_path)
+    load_inserted(fresh, tmp_path)
+    assert_near(logits(fresh), expected)
+    assert_near(logits(model.unload()), expected)
+
+
 class AtlasTrainer(transformers.Trainer):
     def compute_loss(self, model, inputs, **options):
         with record_losses(model) as record:
@@ -209,6 +228,24 @@ def test_accelerates_hooks_may_come_and_go():
     assert_near(model(x), expected)
     accelerate.hooks.remove_hook_from_module(model[0])
     assert_near([model(x), copy.deepcopy(model)(x)], [expected, expected])
+
+
+@pytest.mark.slow
+def test_fsdp_trains_a_bfloat16_model_around_a_float32_atlas(tmp_path, monkeypatch):
+    for variable, value in LOOPBACK.items():
+        monkeypatch.setenv(variable, value)
+    model, inserted = with_atlas(model=gpt2().bfloat16())
+    (expected,) = torch.autograd.grad(model(**BATCH, labels=IDS).loss, inserted.share)
+
+    dist.init_process_group("gloo", f"file://{tmp_path / 'store'}", rank=0, world_size=1)
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        for module in (inserted, *model.transformer.h, model):
+            fully_shard(module, mesh=mesh)
+        model(**BATCH, labels=IDS).loss.backward()
+        torch.testing.assert_close(inserted.share.grad.full_tensor(), expected)
+    finally:
+        dist.destroy_process_group()
 
 
 @pytest.mark.slow

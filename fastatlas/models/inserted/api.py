@@ -116,7 +116,8 @@ def load_inserted(
         strict: refuse a model whose parameters have other names or shapes. Their values are not compared.
 
     Returns:
-        The inserted modules, by the names of the modules that they follow.
+        The inserted modules, by the names of the modules that hold them. An atlas on an `nn.Sequential` is
+        held by its last module.
 
     Example:
         >>> model, fresh = (torch.nn.Sequential(torch.nn.Linear(4, 8)) for _ in range(2))

@@ -45,6 +45,11 @@ def without_adapters(module: nn.Module) -> nn.Module:
     return module if inner is None else without_adapters(inner)
 
 
+def is_adapter_around(adapter: nn.Module, module: nn.Module) -> bool:
+    """Whether `adapter` is one of PEFT's, and holds `module`."""
+    return _first_child(adapter, _ADAPTED) is not None and module in adapter.modules()
+
+
 def _first_child(module: nn.Module, names: tuple[str, ...]) -> nn.Module | None:
     return next((module._modules[name] for name in names if name in module._modules), None)
 

@@ -127,10 +127,15 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
 
 
 def _hand_over_atlas(old: nn.Module, new: nn.Module) -> None:
-    """When LoRA wraps a module, or is merged into it, the atlas stays on the output that the model sees."""
+    """When PEFT puts an adapter around a module, or merges one, the atlas stays on the outermost one."""
     inserted = atlas_of(old)
-    is_adapted = "base_layer" in new._modules or "base_layer" in old._modules
-    if inserted is not None and is_adapted and names.without_adapters(old) is names.without_adapters(new):
-        delattr(old, CHILD_NAME)
-        new.add_module(CHILD_NAME, inserted)
-        rewire(old)
+    if inserted is None or not (names.is_adapter_around(new, old) or names.is_adapter_around(old, new)):
+        return
+    delattr(old, CHILD_NAME)
+    rewire(old)
+    # For `modules_to_save`, PEFT has frozen the module, and trains a copy that has a second atlas.
+    for module in list(new.modules()):
+        if atlas_of(module) is not None:
+            delattr(module, CHILD_NAME)
+            inserted.requires_grad_()
+    new.add_module(CHILD_NAME, inserted)
