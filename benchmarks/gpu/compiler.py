@@ -6,8 +6,6 @@ A fake driver lets the launchers run on meta tensors. Use it in a process withou
 import argparse
 import contextlib
 import functools
-import re
-import subprocess
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.cache import get_cache_manager
 
 from benchmarks.gpu.cases import SHAPES, Case, framed_step, make_inputs, overlap_step, step
+from benchmarks.gpu.machine_code import AmdCode, NvidiaCode
 from benchmarks.gpu.races import find_races
 from fastatlas_kernels.triton.config import Tile
 
@@ -37,15 +36,6 @@ _PER_ELEMENT = ("forward", "decode", "backward_codes", "backward_decoder", "back
 
 
 @dataclass(frozen=True)
-class Code:
-    registers: int
-    spilled: int  # bytes for each thread
-    matrix: str  # the tensor-core instruction, or ""
-    serialised: bool  # every wgmma is awaited before the next starts
-    loop: list[str]  # the instructions of the last innermost loop that does arithmetic; NVIDIA only
-
-
-@dataclass(frozen=True)
 class Launch:
     grid: tuple[int, int, int]
     tile: Tile | None
@@ -58,48 +48,20 @@ class Launch:
     def artifact(self, suffix: str) -> Path:
         return Path(get_cache_manager(self.metadata.hash).get_file(f"{self.metadata.name}.{suffix}"))
 
-    def code(self) -> Code:
+    def code(self) -> NvidiaCode | AmdCode:
         if self.metadata.target.backend == "cuda":
-            return _read_cubin(self.artifact("cubin"))
-        text = self.artifact("amdgcn").read_text()
-        registers, spilled = (
-            _number(rf"\.{key}:\s+(\d+)", text) for key in ("vgpr_count", "private_segment_fixed_size")
-        )
-        return Code(registers, spilled, "MFMA" if "v_mfma" in text else "", False, [])
+            return NvidiaCode(self.artifact("cubin"))
+        return AmdCode(self.artifact("amdgcn"))
 
     def races(self) -> list[str]:
         return find_races(self.artifact("ttgir").read_text(), self.metadata.num_stages)
 
-    def per_element(self, code: Code) -> float | None:
+    def per_element(self, code: NvidiaCode | AmdCode) -> float | None:
         """Instructions in the inner loop for each element of [N, m, D] that a thread covers."""
         if self.name not in _PER_ELEMENT or self.tile is None or not code.loop:
             return None
         threads = 32 * self.tile.warps
         return len(code.loop) * threads / (self.tile.rows * self.tile.cols * self.tile.charts)
-
-
-def _number(pattern: str, text: str) -> int:
-    return int(re.findall(pattern, text)[0])
-
-
-def _read_cubin(path: Path) -> Code:
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", str(path)]
-    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    lines = {int(at, 16): line for at, line in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", text)}
-    jumps = ((re.match(r"BRA.* 0x([0-9a-f]+)", line), at) for at, line in lines.items())
-    loops = [(int(jump[1], 16), at) for jump, at in jumps if jump and int(jump[1], 16) < at]
-    bodies = {loop: [line for at, line in lines.items() if loop[0] <= at <= loop[1]] for loop in loops}
-    working = [loop for loop in loops if any(line.startswith(("FFMA", "FADD", "H")) for line in bodies[loop])]
-    inner = [a for a in working if not any(a != b and a[0] <= b[0] and b[1] <= a[1] for b in working)]
-    loop = bodies[inner[-1]] if inner else []
-    wgmma = [line for line in lines.values() if line.startswith("HGMMA")]
-    return Code(
-        registers=_number(r"REG:(\d+)", text),
-        spilled=_number(r"STACK:(\d+)", text),
-        matrix="HGMMA" if wgmma else "HMMA" if "HMMA" in text else "",
-        serialised=len(wgmma) > 1 and all("gsb0" in line for line in wgmma),
-        loop=loop,
-    )
 
 
 class FakeDriver:
