@@ -82,6 +82,8 @@ def test_the_interpreter_as_it_comes_is_not_trusted_with_bfloat16(monkeypatch):
 layer = fastatlas.AtlasAutoencoder(20, 3, 4, backend="triton").eval()
 x = torch.randn(5, 20)
 exact = layer(x)
+half = fastatlas.ops.gate(x, x[:3].half(), None, backend="triton")[0]  # a GPU cuts these into bfloat16 pieces
+assert torch.allclose(half, (x @ x[:3].half().float().T).softmax(-1), atol=1e-5)
 for autocast in (True, False):
     try:
         with torch.autocast("cpu", enabled=autocast):

@@ -208,8 +208,8 @@ def test_the_sweep_rewrites_one_entry_of_one_table(tmp_path):
     path = tmp_path / "tiles.json"
     path.write_bytes(config.TABLE_PATH.read_bytes())
     tile = Tile(rows=32, cols=16, programs=7)
-    sweep.write_entry(path, "sm_120", "forward half d16", tile)
-    assert config.read_table(path, "sm_120") == config.table("default") | {"forward half d16": tile}
+    sweep.write_entry(path, "sm_87", "forward half d16", tile)
+    assert config.read_table(path, "sm_87") == config.table("default") | {"forward half d16": tile}
     assert config.read_table(path, "sm_90") == config.table("sm_90")
 
 

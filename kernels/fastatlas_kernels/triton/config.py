@@ -28,6 +28,8 @@ TURING = "sm_75"
 # Cards with `tcgen05` matrix instructions, such as the B200. Triton's code for those has raced, in 3.6 and in
 # 3.7 (triton-lang/triton#9871 and #10590). So we ask for sm_89's instructions, which these cards also have.
 TCGEN05_CARDS = ("sm_10", "sm_11")  # the starts of their names
+# For these cards ptxas spills while registers are still free, unless it is told how many it may use.
+BLACKWELL_CARDS = (*TCGEN05_CARDS, "sm_12")
 
 
 class Problem(NamedTuple):
@@ -64,8 +66,17 @@ class Tile(NamedTuple):
     @property
     def options(self) -> dict[str, object]:
         """The compiler's options. Every launch must pass them."""
-        target = {"arch": "sm89"} if architecture().startswith(TCGEN05_CARDS) else {}
-        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True, **target}
+        options: dict[str, object] = {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "enable_fp_fusion": True,
+        }
+        arch = architecture()
+        if arch.startswith(TCGEN05_CARDS):
+            options["arch"] = "sm89"
+        if arch.startswith(BLACKWELL_CARDS):
+            options["maxnreg"] = min(255, 2048 // self.warps)  # a program has 2,048 for each of 32 lanes
+        return options
 
 
 def cdiv(total: int, step: int) -> int:
@@ -123,11 +134,13 @@ def _float_tiles_for_every_dtype(entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_table(path: Path, arch: str) -> dict[str, Tile]:
-    """The default tiles fit sm_89's shared memory. Every AMD card starts from gfx942's, which fit 64 KiB."""
+    """The default tiles fit sm_89. Every AMD card starts from gfx942's, and every Blackwell from sm_100's."""
     tables = json.loads(path.read_text(encoding="utf-8"))
     entries = tables["default"]
     if arch.startswith("gfx"):
         entries |= tables["gfx942"]
+    if arch.startswith(BLACKWELL_CARDS):
+        entries |= tables["sm_100"]
     if arch == TURING:
         entries = _float_tiles_for_every_dtype(entries)
     entries |= tables.get(arch, {})

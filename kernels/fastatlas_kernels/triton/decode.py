@@ -10,6 +10,7 @@ from fastatlas_kernels.triton.blocks import (
     OutputFrame,
     activate,
     add_products,
+    dot,
     error_in_data_units,
     load_codes,
     load_decoder,
@@ -21,6 +22,39 @@ from fastatlas_kernels.triton.blocks import (
     store_mixture,
 )
 from fastatlas_kernels.triton.config import Problem, Tile, cdiv
+
+_MOST_SPLIT_AXES = tl.constexpr(64)  # with a larger d, the halves of a split dot overflow the registers
+
+
+@triton.jit
+def _chart_preactivation(
+    codes: tl.tensor,
+    dec_weight: tl.tensor,
+    dec_bias: tl.tensor,
+    chart: tl.tensor,
+    rows: tl.tensor,
+    row_valid: tl.tensor,
+    cols: tl.tensor,
+    col_valid: tl.tensor,
+    P: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    """z = Wd xi + bd for one chart: in one dot, or T.depth of the d axes at a time."""
+    own_codes, bias = codes + chart * P.chart_dim, dec_bias + chart * P.dim
+    if T.split and P.chart_dim > _MOST_SPLIT_AXES:
+        own_weight = dec_weight + tl.cast(chart, tl.int64) * (P.dim * P.chart_dim)
+        z = tl.full((T.rows, T.cols), 0, tl.float32)
+        for first in range(0, P.chart_dim, T.depth):
+            axes, axis_valid = span(first, T.depth, P.chart_dim)
+            code = load_tile(own_codes, P.n_charts * P.chart_dim, rows, row_valid, axes, axis_valid)
+            decoder = load_tile(own_weight, P.chart_dim, cols, col_valid, axes, axis_valid)
+            z = dot(code, tl.trans(decoder), z, P, T)
+        z += tl.load(bias + cols, col_valid, 0.0).to(tl.float32)[None, :]
+    else:
+        code = load_codes(own_codes, rows * P.n_charts, row_valid, P)
+        decoder = load_decoder(dec_weight, chart, cols, col_valid, P)
+        z = preactivation(code, decoder, bias, cols, col_valid, P, T)
+    return z
 
 
 @triton.jit
@@ -54,9 +88,7 @@ def mix_columns(
     alpha_sum = tl.full((T.rows,), 0, tl.float32)
     row_alpha = alpha + rows * P.n_charts
     for chart in range(P.n_charts):
-        code = load_codes(codes + chart * P.chart_dim, rows * P.n_charts, row_valid, P)
-        decoder = load_decoder(dec_weight, chart, cols, col_valid, P)
-        z = preactivation(code, decoder, dec_bias + chart * P.dim, cols, col_valid, P, T)
+        z = _chart_preactivation(codes, dec_weight, dec_bias, chart, rows, row_valid, cols, col_valid, P, T)
         weight = tl.load(row_alpha + chart, row_valid, 0.0)
         y = activate(z, P)
         if P.with_error:

@@ -11,6 +11,10 @@ products, which are over a hundred times smaller.
 import triton
 import triton.language as tl
 
+from fastatlas_kernels.triton.config import INTERPRETED
+
+# Triton's interpreter multiplies bfloat16 wrongly. float32 holds the same pieces, with the same products.
+_PIECE = tl.constexpr(tl.float32 if INTERPRETED else tl.bfloat16)
 _BFLOAT16_BITS = tl.constexpr(-(2**16))  # as a mask: the upper half of a float32
 
 
@@ -23,9 +27,9 @@ def _pieces(values: tl.tensor) -> tl.tuple:
         values = values.to(tl.float32)
         # Cut off, and not rounded, since rounding up could overflow.
         piece = (values.to(tl.int32, bitcast=True) & _BFLOAT16_BITS).to(tl.float32, bitcast=True)
-        pieces += (piece.to(tl.bfloat16),)
+        pieces += (piece.to(_PIECE),)
         values -= piece
-    return pieces + (values.to(tl.bfloat16),)  # noqa: RUF005
+    return pieces + (values.to(_PIECE),)  # noqa: RUF005
 
 
 @triton.jit

@@ -42,6 +42,9 @@ def _logits_of_columns(
         x_tile = load_tile(x, P.dim, rows, counted, cols, col_valid)
         framed = to_frame(x_tile, gate.centre, gate.scale, cols, col_valid)
         weight = load_tile(gate.weight, P.dim, charts, chart_valid, cols, col_valid)
+        if gate.centre is None and weight.dtype == tl.float16:
+            # This changes no value. Without a step here, Triton cuts x into pieces twice, in two layouts.
+            framed = tl.where(counted[:, None], framed, 0.0)
         sums = add_product(sums, framed, tl.trans(weight), P)
         if gate.temperature is not None:
             squares += weight.to(tl.float32) * weight.to(tl.float32)
