@@ -110,27 +110,38 @@ def forward(inputs: Inputs, save: bool = True) -> MixOutputs:
 
 def backward(inputs: Inputs, outputs: MixOutputs, call: MixCall | None = None) -> MixGradients:
     """The gradients through `call`, which by default is the one that `forward` made."""
+    call = call or mix_call(inputs)
     return kernels.mix_backward(
         MixBackwardCall(
-            forward=call or mix_call(inputs),
+            forward=call,
             codes=outputs.codes,
             residual=outputs.residual,
             plan=outputs.plan,
             grad_x_hat=inputs.grad_x_hat,
             grad_error=inputs.grad_error,
-            need_grad_x=True,
+            need_grad_x=call.given_codes is None,
         )
     )
+
+
+def gradients(inputs: Inputs, outputs: MixOutputs) -> list[Tensor]:
+    """Those of x, alpha and the weights."""
+    return [grad for grad in backward(inputs, outputs) if grad is not None]
 
 
 def step(inputs: Inputs) -> dict[str, Tensor]:
     """The kernels' outputs and gradients."""
     outputs = forward(inputs)
-    return dict(zip(RESULTS, (outputs.x_hat, outputs.error, *backward(inputs, outputs)), strict=True))
+    return dict(zip(RESULTS, (outputs.x_hat, outputs.error, *gradients(inputs, outputs)), strict=True))
 
 
-def framed_step(inputs: Inputs, masked: bool, parameters: torch.dtype | None = None) -> None:
-    """The launches of a layer's step. `parameters` is the dtype of x and the weights, as under autocast."""
+def framed_step(
+    inputs: Inputs, masked: bool, parameters: torch.dtype | None = None, curved: bool = False
+) -> None:
+    """The launches of a layer's step. `parameters` is the dtype of x and the weights, as under autocast.
+
+    A `curved` layer makes its own codes, and gives them to the mix.
+    """
     dtype = parameters or inputs.x.dtype
     x, weights = inputs.x.to(dtype), Weights._make(weight.to(dtype) for weight in inputs.weights)
     n_charts, chart_dim, dim = weights.enc_weight.shape
@@ -159,6 +170,11 @@ def framed_step(inputs: Inputs, masked: bool, parameters: torch.dtype | None = N
         code_origin=ones(n_charts, chart_dim),
         **weights._asdict(),
     )
+    if curved:
+        codes, unused = ones((*routing.alpha.shape, chart_dim), dtype=call.dtype), x.new_empty(0)
+        call = call._replace(
+            given_codes=codes, enc_weight=unused, enc_bias=unused, row_origin=None, code_origin=None
+        )
     grads = backward(inputs, kernels.mix_forward(call), call)
     kernels.gate_backward(
         GateBackwardCall(gate_call, call.alpha, call.charts, grads.alpha, inputs.grad_error, need_grad_x=True)

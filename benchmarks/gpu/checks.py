@@ -125,7 +125,8 @@ def overlap_tail_parity(n_rows: int, device: str) -> dict[str, float]:
 
 
 def switched_tiles(case: Case, entries: dict[str, dict[str, object]]) -> AbstractContextManager[None]:
-    keys = {kernel: config.full_key(kernel, True, case.chart_dim, case.with_error) for kernel in entries}
+    half = case.dtype != "float32"
+    keys = {kernel: config.full_key(kernel, half, case.chart_dim, case.with_error) for kernel in entries}
     arch = config.architecture()
     return config.using_tiles(
         {key: config.look_up(arch, key)._replace(**entries[kernel]) for kernel, key in keys.items()}

@@ -19,7 +19,7 @@ from triton.runtime.cache import get_cache_manager
 from benchmarks.gpu.cases import SHAPES, Case, framed_step, make_inputs, overlap_step, step
 from benchmarks.gpu.machine_code import AmdCode, NvidiaCode
 from benchmarks.gpu.races import find_races
-from fastatlas_kernels.triton.config import Tile
+from fastatlas_kernels.triton.config import TURING, Tile
 
 # The bytes of shared memory that one program may use.
 TARGETS = {
@@ -31,6 +31,12 @@ TARGETS = {
     "sm_100": 232_448,
     "sm_120": 101_376,
     "gfx942": 65_536,
+}
+# The benchmark shapes, and others that take tiles of their own.
+COMPILED_SHAPES = SHAPES | {
+    "gpt2-float32": Case(16384, 768, 32, 16, dtype="float32"),
+    "deepest": Case(8192, 2048, 16, 128),
+    "deepest-float32": Case(8192, 2048, 16, 128, dtype="float32"),
 }
 _PER_ELEMENT = ("forward", "decode", "backward_codes", "backward_decoder", "backward_once", "routed_weights")
 
@@ -111,17 +117,22 @@ def pretend(arch: str) -> contextlib.AbstractContextManager[list[Launch]]:
     return _driver(arch).active()
 
 
+def on_card(arch: str, case: Case) -> Case:
+    """The case as that card would run it: Turing has no bfloat16."""
+    return replace(case, dtype="float16") if arch == TURING and case.dtype == "bfloat16" else case
+
+
 def compile_step(arch: str, case: Case) -> list[Launch]:
     with pretend(arch) as launches:
-        step(make_inputs(case, "meta"))
+        step(make_inputs(on_card(arch, case), "meta"))
     return launches
 
 
 def compile_layer_step(
-    arch: str, case: Case, masked: bool = False, parameters: torch.dtype | None = None
+    arch: str, case: Case, masked: bool = False, parameters: torch.dtype | None = None, curved: bool = False
 ) -> list[Launch]:
     with pretend(arch) as launches:
-        framed_step(make_inputs(case, "meta"), masked, parameters)
+        framed_step(make_inputs(on_card(arch, case), "meta"), masked, parameters, curved)
     return launches
 
 
@@ -152,7 +163,8 @@ def main() -> None:
         description="Print what the compiler makes of each kernel. Needs no GPU."
     )
     parser.add_argument("--arch", nargs="+", choices=list(TARGETS), default=list(TARGETS))
-    parser.add_argument("--shape", nargs="+", choices=[*SHAPES, "overlap"], default=[*SHAPES, "overlap"])
+    shapes = [*COMPILED_SHAPES, "overlap"]
+    parser.add_argument("--shape", nargs="+", choices=shapes, default=shapes)
     arguments = parser.parse_args()
     print(f"Triton {triton.__version__}\n")
     print(
@@ -164,7 +176,8 @@ def main() -> None:
             if shape == "overlap":
                 steps = {shape: compile_overlap(arch, 16384, 128)}
             else:
-                cases = {shape: SHAPES[shape], f"{shape} + error": replace(SHAPES[shape], with_error=True)}
+                plain = COMPILED_SHAPES[shape]
+                cases = {shape: plain, f"{shape} + error": replace(plain, with_error=True)}
                 steps = {label: compile_layer_step(arch, case) for label, case in cases.items()}
             for label, launches in steps.items():
                 for launch in {launch.metadata.hash: launch for launch in launches}.values():

@@ -21,7 +21,7 @@ from benchmarks.gpu import checks
 from benchmarks.gpu.cases import Case, check_mix, judge, make_inputs, relative_error
 from benchmarks.gpu.compiler import TARGETS
 from benchmarks.gpu.emulator import emulate
-from benchmarks.gpu.layer_checks import _leave_the_corners
+from benchmarks.gpu.layer_checks import leave_the_corners
 from fastatlas_kernels import triton as kernels
 
 
@@ -65,7 +65,7 @@ def check_layer(case: Case, autocast: bool = False, **options: Any) -> dict[str,
     if not autocast:
         layer, x = layer.to(dtype), x.to(dtype)
     if dtype != torch.float32:
-        _leave_the_corners(layer, x)
+        leave_the_corners(layer, x)
     mask = torch.arange(case.n_rows) % 5 != 1
     x[~mask] = torch.nan
     exact = _results(copy.deepcopy(layer).double(), x.double(), mask)
@@ -88,9 +88,19 @@ def check_ops(case: Case, **changed_tiles: dict[str, object]) -> dict[str, float
 CHECKS: dict[str, tuple[str, Callable[[], dict[str, float]]]] = {
     "dense": ("sm_90", partial(check_layer, Case(150, 208, 7, 16))),
     "one-launch": ("sm_90", partial(check_ops, Case(140, 272, 9, 16), forward={"programs": 1})),
-    "one-token": ("sm_90", partial(check_layer, Case(1, 528, 6, 16, dtype="float16"))),
-    "routed": ("sm_90", partial(check_layer, Case(70, 144, 70, 16, top_k=3), autocast=True)),
+    "one-token": ("sm_90", partial(check_layer, Case(1, 1040, 6, 16, dtype="float16"))),
+    "routed": ("sm_90", partial(check_layer, Case(70, 144, 9, 16, top_k=3), autocast=True)),
     "points": ("sm_90", partial(check_layer, Case(101, 3, 20, 2, dtype="float32"))),
+    "features": (
+        "sm_90",
+        partial(check_layer, Case(140, 80, 3, 4, dtype="float16"), n_features=100, feature_k=5),
+    ),
+    "curved": ("sm_90", partial(check_layer, Case(70, 80, 5, 3, dtype="float32"), hidden_dim=16)),
+    "curved-routed": (
+        "sm_90",
+        partial(check_layer, Case(40, 48, 6, 3, top_k=2, dtype="float32"), hidden_dim=16),
+    ),
+    "deep-float32": ("sm_90", partial(check_ops, Case(70, 80, 3, 104, dtype="float32", with_error=True))),
     "overlap": ("sm_90", partial(checks.overlap_parity, 70, 37, "cpu")),
     "default-tiles": ("sm_100", partial(check_ops, Case(100, 144, 5, 12, with_error=True))),
     "turing-float16": ("sm_75", partial(check_layer, Case(70, 40, 5, 12, dtype="float16"))),

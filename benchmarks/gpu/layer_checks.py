@@ -23,11 +23,12 @@ from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.source import Source
 
 
-def build(case: Case, device: str) -> tuple[AtlasAutoencoder, Tensor, Tensor]:
+def build(case: Case, device: str, hidden_dim: int | None = None) -> tuple[AtlasAutoencoder, Tensor, Tensor]:
     """A tracking layer on the Triton kernels, its rows, and a mask."""
     torch.manual_seed(0)
     shape = case.n_rows, case.dim, case.n_charts, case.chart_dim
-    layer, x = layers.random_layer(cases.Case("", shape, True, dtype=case.dtype, top_k=case.top_k), device)
+    timed_case = cases.Case("", shape, True, dtype=case.dtype, top_k=case.top_k, hidden_dim=hidden_dim)
+    layer, x = layers.random_layer(timed_case, device)
     layer.backend = "triton"
     layer.overlap = fastatlas.OverlapTracker(case.n_charts, momentum=0.05, backend="triton", device=device)
     return layer, x, torch.arange(case.n_rows, device=device) % 5 != 1
@@ -51,7 +52,7 @@ def _overlap(layer: AtlasAutoencoder) -> Tensor:
 
 
 @torch.no_grad()
-def _leave_the_corners(layer: AtlasAutoencoder, x: Tensor) -> None:
+def leave_the_corners(layer: AtlasAutoencoder, x: Tensor) -> None:
     """Turn each ReLU on, or off, for every row.
 
     Where rounding flips a few of them, a gradient's error is luck, ours and PyTorch's alike. The ops' checks
@@ -69,7 +70,7 @@ def parity(case: Case, autocast: bool, device: str) -> dict[str, float]:
     """Every row's output and every gradient against float64, then W, and the same bits twice."""
     dtype = getattr(torch, case.dtype)
     layer, x, mask = build(replace(case, dtype="float32") if autocast else case, device)
-    _leave_the_corners(layer, x)
+    leave_the_corners(layer, x)
     x[~mask] = torch.nan
     with torch.autocast(device, dtype, enabled=autocast):
         errors = fastatlas.check_parity(layer, x, mask).errors
@@ -83,6 +84,12 @@ def parity(case: Case, autocast: bool, device: str) -> dict[str, float]:
     flip = (case.n_rows * case.top_k) ** -0.5 / 4 if case.top_k else 0.0
     plain = {name: max(error, flip * name.endswith("grad")) for name, error in errors["reference"].items()}
     return judge(errors["triton"], plain, dtype, max(case.n_rows, case.dim))
+
+
+def curved_parity(case: Case, device: str) -> None:
+    """Curved charts, which reach the kernels through `decode_mix`."""
+    layer, x, mask = build(case, device, hidden_dim=32)
+    fastatlas.assert_parity(layer, x, mask)
 
 
 def replay(case: Case, device: str) -> None:
@@ -177,6 +184,9 @@ def run_layer(part: Part) -> None:
             tasks[f"ragged {name}, {dtype}{' autocast' * autocast}"] = partial(
                 parity, case, autocast, part.device
             )
+    for name, dtype in (("split", "bfloat16"), ("routed", "float32")):
+        case = sized(replace(RAGGED[name], dtype=dtype), part.rehearse)
+        tasks[f"curved {name}, {dtype}"] = partial(curved_parity, case, part.device)
     sizes = (19, 24, 64, 5) if part.rehearse else (4099, 768, 8192, 32)
     tasks["features"] = partial(features, *sizes, part.device)
     part.run(tasks)

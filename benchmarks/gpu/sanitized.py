@@ -17,6 +17,8 @@ def main(rehearse: bool) -> None:
     for name, case in RAGGED.items():
         inputs = make_inputs(sized(replace(case, with_error=True), rehearse), "cpu" if rehearse else "cuda")
         framed_step(inputs, masked=True, parameters=torch.float32)
+        if name in ("split", "routed"):
+            framed_step(inputs, masked=True, curved=True)
         if inputs.charts is not None:
             inputs.charts[: len(inputs.charts) // 2] = 1  # a chart of many runs
             inputs.charts[-1], inputs.charts[-2] = -1, 2**40

@@ -20,7 +20,7 @@ import torch
 import triton
 from torch import Tensor
 
-from benchmarks.gpu.cases import SHAPES, Case, backward, forward, make_inputs, relative_error
+from benchmarks.gpu.cases import SHAPES, Case, forward, gradients, make_inputs, relative_error
 from benchmarks.gpu.checks import sized
 from benchmarks.gpu.compiler import pretend
 from benchmarks.gpu.runner import Part, latest_outcomes
@@ -104,7 +104,7 @@ class Job:
         if "backward" not in self.kernel and self.kernel != "routed_weights":
             return lambda: forward(inputs)[:2]
         outputs = forward(inputs)
-        return lambda: backward(inputs, outputs)
+        return lambda: gradients(inputs, outputs)
 
 
 def jobs(rehearse: bool) -> list[Job]:

@@ -17,7 +17,14 @@ import triton
 
 from benchmarks.gpu import checks, sweep
 from benchmarks.gpu.cases import SHAPES, Case, make_inputs, step
-from benchmarks.gpu.compiler import TARGETS, compile_layer_step, compile_overlap, compile_step, pretend
+from benchmarks.gpu.compiler import (
+    COMPILED_SHAPES,
+    TARGETS,
+    compile_layer_step,
+    compile_overlap,
+    compile_step,
+    pretend,
+)
 from fastatlas_kernels.interface import (
     MAX_CHART_DIM,
     MAX_CHARTS,
@@ -26,8 +33,9 @@ from fastatlas_kernels.interface import (
     MAX_ROUTED_CHARTS,
     FeaturesBackwardCall,
     FeaturesCall,
+    GateCall,
 )
-from fastatlas_kernels.triton import config, features_backward, features_forward
+from fastatlas_kernels.triton import config, features_backward, features_forward, gate_forward
 
 DOT_KERNELS = {
     "forward",
@@ -41,17 +49,20 @@ DOT_KERNELS = {
 }
 
 
+CARDS_WITH_NO_SPILL = ("sm_86", "sm_100", "sm_120")
+
+
 def assert_launchable(arch, launches):
     for launch in launches:
         assert launch.metadata.shared <= TARGETS[arch], launch
         assert 0 < launch.grid[0] < 2**31 and min(launch.grid) > 0 and max(launch.grid[1:]) < 2**16, launch
         assert "tt.atomic" not in launch.artifact("ttir").read_text(), launch.name
+        assert not arch.startswith("sm_") or "tcgen05" not in launch.artifact("ptx").read_text(), launch.name
         assert not launch.races(), f"{launch.name} {launch.tile} races on {launch.races()}"
 
 
-def inefficiencies(arch, launch):
-    """What costs speed but varies with the compiler's version, and so is reported and fails nothing."""
-    code = launch.code()
+def inefficiencies(arch, launch, code):
+    """What costs speed but varies with the compiler's version, and so is only reported."""
     if code.spilled:
         yield f"spills {code.spilled} bytes"
     if launch.name.startswith("backward") and code.serialised:
@@ -66,13 +77,18 @@ def inefficiencies(arch, launch):
             yield f"uses {code.matrix} and not {best}"
 
 
-def assert_clean(arch, launches, half):
+def assert_clean(arch, launches, tensor_cores):
     assert_launchable(arch, launches)
-    for launch in launches:
-        for inefficiency in inefficiencies(arch, launch):
+    for launch in {launch.metadata.hash: launch for launch in launches}.values():
+        code = launch.code()
+        for inefficiency in inefficiencies(arch, launch, code):
             print(f"Triton {triton.__version__}, {arch}: {launch.name} {inefficiency}", flush=True)
-        wants_them = launch.name in DOT_KERNELS and (half or launch.tile.split)
-        assert not wants_them or launch.code().matrix, f"{launch.name} has no tensor cores"
+        assert not (code.spilled and arch in CARDS_WITH_NO_SPILL), (
+            f"{launch.name} spills {code.spilled} bytes"
+        )
+        assert code.matrix or not (tensor_cores and launch.name in DOT_KERNELS), (
+            f"{launch.name} has no tensor cores"
+        )
         if launch.name == "forward":
             # The codes are stored, then comes the barrier, and only then are they loaded.
             steps = re.findall(
@@ -81,17 +97,49 @@ def assert_clean(arch, launches, half):
             assert re.match(r"(tt.load )+tt.store \S+barrier tt.load", " ".join(steps)), steps
 
 
+def uses_tensor_cores(arch, case):
+    """Whether the mix should. In float32 only sm_80 and sm_90 gain from them, and only for a large d."""
+    if case.dtype == "float32":
+        return arch in ("sm_80", "sm_90") and case.chart_dim > 16
+    return arch != config.TURING
+
+
 def shapes(arch, *names):
-    """Each name is a shape. "+error" makes it a step in training: masked, and under autocast."""
+    """Each name is "overlap" or one of COMPILED_SHAPES, which may have these endings.
+
+    "+error" makes it a step in training: masked, and under autocast. "+curved" gives the mix its codes.
+    """
     for name in names:
         if name == "overlap":
-            launches = compile_overlap(arch, 16384, 128)
-        else:
-            trains = name.endswith("+error")
-            case = replace(SHAPES[name.removesuffix("+error")], with_error=trains)
-            launches = compile_layer_step(arch, case, trains, torch.float32 if trains else None)
+            assert_clean(arch, compile_overlap(arch, 16384, 128), tensor_cores=False)
+            continue
+        shape, *endings = name.split("+")
+        trains = "error" in endings
+        case = replace(COMPILED_SHAPES[shape], with_error=trains)
+        parameters = torch.float32 if trains else None
+        launches = compile_layer_step(arch, case, trains, parameters, curved="curved" in endings)
         assert launches
-        assert_clean(arch, launches, "float32" not in name)
+        assert_clean(arch, launches, uses_tensor_cores(arch, case))
+
+
+def gate_loops(arch):
+    """Print the instructions in the loop that multiplies 16 elements of x for each thread by 64 weights."""
+    for dtype in (torch.bfloat16, torch.float16):
+        x = torch.empty(16384, 768, dtype=dtype, device="meta")
+        weight, centre = x.new_empty(4096, 768), x.new_empty(768, dtype=torch.float32)
+        one = centre.new_ones(())
+        gate = GateCall("triton", x, weight, temperature=one, centre=centre, scale=one, top_k=8)
+        with pretend(arch) as launches:
+            gate_forward(gate._replace(weight=weight[:64], top_k=None))
+            gate_forward(gate)
+            features_forward(FeaturesCall("triton", x.float(), weight, x.new_empty(4096), weight, top_k=32))
+        products = [launch for launch in launches if launch.name in ("gate", "select")]
+        for use, launch in zip(("dense gate", "routed gate", "features"), products, strict=True):
+            tile, loop = launch.tile, launch.code().loop
+            assert (tile.rows * tile.depth // (32 * tile.warps), tile.units) == (16, 64), tile
+            matrix = [line for line in loop if line.startswith("HGMMA")]
+            assert matrix and all("BF16" in line for line in matrix), matrix
+            print(f"{use}, {dtype}: {len(loop)}")
 
 
 def limits(arch, dtype, chart_dim=MAX_CHART_DIM, with_error=True):
@@ -111,7 +159,7 @@ def features(arch):
     """A step of top-k features, at a common size and at the limits."""
     for n_rows, dim, n_features, dtype in (
         (4096, 768, 24576, torch.float32),
-        (9, 2047, MAX_FEATURES, torch.bfloat16),
+        (9, 2047, MAX_FEATURES, torch.float16),
     ):
         x, matrix = (
             torch.empty(n_rows, dim, device="meta"),
@@ -176,13 +224,17 @@ def switches(arch):
     for entries in checks.SWITCHES.values():
         with pretend(arch) as launches, checks.switched_tiles(SHAPES["gpt2"], entries):
             step(make_inputs(SHAPES["gpt2"], "meta"))
-        assert_clean(arch, launches, True)
+        assert_clean(arch, launches, tensor_cores=True)
 
 
 def everything(*targets):
     for arch in targets or TARGETS:
         features(arch)
-        shapes(arch, "overlap", *SHAPES, *(f"{name}+error" for name in SHAPES))
+        shapes(
+            arch,
+            "overlap",
+            *(name + ending for name in COMPILED_SHAPES for ending in ("", "+error", "+curved")),
+        )
         for variant in itertools.product(("bfloat16", "float32", "tf32"), (16, 64, 128), (False, True)):
             limits(arch, *variant)
             print(arch, *variant, "fits", flush=True)
