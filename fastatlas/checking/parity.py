@@ -42,7 +42,7 @@ class ParityReport:
     failures: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        quantities = list(max(self.errors.values(), key=len, default={}))
+        quantities = max((list(errors) for errors in self.errors.values()), key=len, default=[])
         width = max(map(len, quantities), default=0)
         lines = [" " * width + "".join(f"{backend:>11}" for backend in self.errors)]
         for quantity in quantities:

@@ -38,7 +38,8 @@ class Batch(NamedTuple):
         return cls(x, mask, grad_x_hat, grad_error / layer.scale.float(), grad_entropy, chart)
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        return self._make(None if tensor is None else function(tensor) for tensor in self)
+        fields: list[Any] = [None if tensor is None else function(tensor) for tensor in self]
+        return type(self)(*fields)
 
     def part(self, rows: slice | Tensor) -> Self:
         return self._map(lambda tensor: tensor[rows])
