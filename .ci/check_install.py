@@ -26,7 +26,7 @@ if arguments.backend == "cpu":  # a build that fails is left out silently, so lo
         assert importlib.util.find_spec(f"fastatlas_kernels.cpu._{build}"), f"the {build} build is missing"
 
 with contextlib.redirect_stdout(io.StringIO()) as output:
-    importlib.import_module("fastatlas.cli").main(["demo", "--json"])
+    importlib.import_module("fastatlas.cli").main(["demo", "--json"], standalone_mode=False)  # or it exits
 result = json.loads(output.getvalue())
 assert (result["betti"], result["backend"]) == ([1, 2, 1], arguments.backend), result
 print(f"The demo read a torus on the {arguments.backend} backend.")

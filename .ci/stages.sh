@@ -1,28 +1,44 @@
 # Functions for the scripts in this folder, which run under `set -e` and have a folder named $scratch.
+# A stage that fails does not stop the later ones, so one run shows every failure. End with `conclude`.
+
+declare -A started
+failed=()
+
+_timed() {
+    name=$1 start=$SECONDS # not local: the trap runs after the function has ended
+    trap - INT QUIT # some versions of bash make a background job ignore these
+    trap 'echo "== $name: $((SECONDS - start)) s"' EXIT
+    echo "== $name"
+    "${@:2}"
+}
 
 # stage NAME COMMAND...: runs the command, and prints how long it took.
 stage() {
-    local start=$SECONDS
-    echo "== $1"
-    "${@:2}"
-    echo "== $1: $((SECONDS - start)) s"
+    _timed "$@" & # to the left of `||`, it would lose `set -e`
+    wait $! || failed+=("$1")
 }
 
-declare -A started
-
-# start NAME COMMAND...: runs a stage in the background, on whatever processor time is left over.
+# start NAME COMMAND...: runs a stage in the background.
 start() {
-    (
-        renice -n 10 -p $BASHPID >/dev/null
-        stage "$@"
-    ) >"$scratch/$1.log" 2>&1 &
+    _timed "$@" >"$scratch/$1.log" 2>&1 &
     started[$1]=$!
 }
 
-# finish NAME: waits for a stage that was started, prints its output, and fails if it did.
+# finish NAME...: waits for stages that were started, and prints their output.
 finish() {
-    local status=0
-    wait "${started[$1]}" || status=$?
-    cat "$scratch/$1.log"
-    return $status
+    local name
+    for name; do
+        wait "${started[$name]}" || failed+=("$name")
+        cat "$scratch/$name.log"
+    done
+}
+
+# conclude: exits, with 1 if a stage has failed.
+conclude() {
+    echo "== all: $SECONDS s"
+    if ((${#failed[@]})); then
+        printf '== FAILED: %s\n' "${failed[@]}"
+        exit 1
+    fi
+    exit 0
 }
