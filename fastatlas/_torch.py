@@ -195,6 +195,29 @@ def without_tf32() -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext()
 
 
+def _own_tf32_setting() -> str:
+    """That of CUDA's matmuls, or "none" if they inherit it. torch only tells the value that is in force."""
+    if torch.backends.cuda.matmul.fp32_precision == "none":
+        return "none"
+    parents: tuple[Any, ...] = (torch.backends, torch.backends.cudnn)  # from the top
+    with contextlib.ExitStack() as restore:
+        for parent in parents:
+            restore.callback(setattr, parent, "fp32_precision", parent.fp32_precision)
+            parent.fp32_precision = "none"
+        return str(torch.backends.cuda.matmul.fp32_precision)
+
+
+@contextlib.contextmanager
+def keeping_tf32_inherited() -> Iterator[None]:
+    """Around `torch.compile`, which writes an inherited TF32 setting back as the matmuls' own."""
+    is_inherited = _own_tf32_setting() == "none"
+    try:
+        yield
+    finally:
+        if is_inherited:
+            torch.backends.cuda.matmul.fp32_precision = "none"
+
+
 def with_callers_precision() -> contextlib.AbstractContextManager[object]:
     """Lifts `without_tf32` for the block, in which the user's own code runs."""
     return overrides._pop_mode_temporarily() if _is_without_tf32() else contextlib.nullcontext()

@@ -91,6 +91,25 @@ def test_matmuls_still_follow_the_setting_above_them(switch_on):
     assert torch.backends.cuda.matmul.fp32_precision == expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["top", "cuda", "matmul", "top and matmul"])
+def test_benchmarks_compiled_peers_leave_each_level_as_it_was(level, monkeypatch, request):
+    levels = {"top": torch.backends, "cuda": torch.backends.cudnn, "matmul": torch.backends.cuda.matmul}
+    request.addfinalizer(lambda: [setattr(each, "fp32_precision", "none") for each in levels.values()])
+    for name in level.split(" and "):
+        levels[name].fp32_precision = "tf32"
+
+    def compile_quickly(*_):  # in place of the timings, which take a minute
+        torch.compile(lambda x: x + 1, backend="eager")(ROWS)
+
+    torch.compiler.reset()
+    monkeypatch.setattr("fastatlas.checking.benchmarking._compare", compile_quickly)
+    fastatlas.benchmark(placed(), ROWS[:9], progress=False)
+    for name, each in levels.items():  # with those above it cleared, a level shows its own setting
+        assert each.fp32_precision == ("tf32" if name in level else "none")
+        each.fp32_precision = "none"
+
+
 @pytest.mark.parametrize(
     "product",
     [

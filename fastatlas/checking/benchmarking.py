@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from fastatlas._torch import autocast_dtype
+from fastatlas._torch import autocast_dtype, keeping_tf32_inherited
 from fastatlas.checking import machine, memory, timing
 from fastatlas.checking.contenders import LayerContenders
 from fastatlas.checking.inputs import checked_rows, copy_of, keeping_random_state, require_finite_rows
@@ -159,7 +159,7 @@ def benchmark(
     x, mask = checked_rows(layer, x, mask)
     require_finite_rows(x, mask)
     parity = _parity(layer, x, mask, progress)
-    with keeping_random_state(x.device):
+    with keeping_random_state(x.device), keeping_tf32_inherited():
         copied = copy_of(layer, layer.backend)
         if copied.overlap is not None and layer.overlap is not None:
             copied.overlap.momentum = layer.overlap.momentum
