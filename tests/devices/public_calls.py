@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import fastatlas
 from fastatlas import AtlasAutoencoder, OverlapTracker, ops, reference
+from fastatlas.checking import timing
 from fastatlas.layer import tracker as tracker_module
 from fastatlas.layer import untouched
 from tests.devices.second_device import DEVICE, RULES
@@ -33,8 +34,14 @@ def rules(request, monkeypatch):
     for module in (untouched, tracker_module):
         monkeypatch.setattr(module, "has_values", lambda tensor: not tensor.is_meta)
     torch._C._set_deterministic_algorithms(request.param == "deterministic")
+    monkeypatch.setattr(RULES, "tf32_settings", {"tf32"})
+    torch.backends.fp32_precision = "tf32"
     yield
     torch._C._set_deterministic_algorithms(False)
+    torch.backends.fp32_precision = "none"
+    # No call changed the matmuls' TF32 setting, even for a while, or stopped them from inheriting it.
+    assert RULES.tf32_settings == {"tf32"}
+    assert torch.backends.cuda.matmul.fp32_precision == torch.backends.mkldnn.matmul.fp32_precision == "none"
 
 
 @pytest.fixture(params=KINDS)
@@ -95,6 +102,40 @@ def test_the_other_ops(module):
         return W, soft, routes, mixed, torch.autograd.grad(soft.sum(), weight)
 
     on_both(call)
+
+
+def op_arguments():
+    """Each op's arguments, by name."""
+    x, alpha, charts, mask = CIRCLE[:5], torch.rand(5, 2), torch.randint(2, (5, 2)), MASK[:5]
+    decoders = {"dec_weight": torch.randn(2, 3, 4), "dec_bias": torch.randn(2, 3)}
+    mix = {
+        "x": x,
+        "alpha": alpha,
+        "enc_weight": torch.randn(2, 4, 3),
+        "enc_bias": torch.randn(2, 4),
+    } | decoders
+    features = {"enc_weight": torch.randn(4, 3), "enc_bias": torch.randn(4), "dec_weight": torch.randn(4, 3)}
+    return {
+        "gate": {"x": x, "weight": torch.randn(4, 3), "bias": torch.randn(4), "top_k": 2},
+        "atlas_mix": mix,
+        "atlas_mix_with_error": mix,
+        "routed_mix": mix | {"charts": charts},
+        "routed_mix_with_error": mix | {"charts": charts},
+        "decode_mix": {"codes": torch.randn(5, 2, 4), "alpha": alpha, "charts": charts, "x": x} | decoders,
+        "top_features": features | {"x": x, "top_k": 2},
+        "overlap": {"alpha": alpha, "mask": mask},
+    }
+
+
+@pytest.mark.parametrize("name", ops.__all__)
+def test_an_op_names_each_argument_that_is_on_another_device(name):
+    op, on_cpu = getattr(ops, name), op_arguments()[name]
+    on_device = moved(on_cpu)
+    assert_same(op(**on_device), op(**on_cpu))
+    for key in (key for key, value in on_cpu.items() if torch.is_tensor(value)):
+        for most, one in itertools.permutations((on_cpu, on_device)):
+            with pytest.raises(ValueError, match=rf"\b{key}\b.*device"):
+                op(**most | {key: one[key]})
 
 
 # The layer
@@ -186,8 +227,21 @@ def test_copying_saving_and_loading(options, tmp_path):
     assert_same(layer.half().overlap.compute(), expected[1])
 
 
-def test_check_parity(options):
-    fastatlas.check_parity(placed(DEVICE, **options), CIRCLE[:20].to(DEVICE), MASK[:20].to(DEVICE))
+def test_parity(options):
+    arguments = placed(DEVICE, **options), CIRCLE[:20].to(DEVICE), MASK[:20].to(DEVICE)
+    assert fastatlas.check_parity(*arguments).errors["reference"]["x_hat"] < 1e-5
+    with pytest.raises(AssertionError, match="No kernel ran"):
+        fastatlas.assert_parity(*arguments)
+
+
+@pytest.mark.parametrize("options", ["routed", "curved"], indirect=True)
+def test_benchmark(options, monkeypatch):
+    monkeypatch.setattr(timing, "N_TURNS", 1)
+    monkeypatch.setattr(timing, "calls_in_a_turn", lambda seconds: 1)
+    arguments = placed(DEVICE, **options), CIRCLE[:20].to(DEVICE), MASK[:20].to(DEVICE)
+    report = fastatlas.benchmark(*arguments, compile_peers=False, progress=False)
+    assert report.forward.speedup > 0 and report.step.speedup > 0
+    assert "Error" not in str(report)
 
 
 @pytest.mark.parametrize(
@@ -207,8 +261,11 @@ def test_check_parity(options):
         lambda layer, x, mask: fastatlas.atlas_loss(x.cpu(), layer(x, return_details=True)).total,
         lambda layer, x, mask: layer.overlap.update(x.abs().repeat(1, 4), mask.cpu()),
         lambda layer, x, mask: layer.overlap.update(x[:, :1].abs(), charts=mask.long().cpu()[:, None]),
-        lambda layer, x, mask: ops.gate(x, torch.ones(4, 3), x.new_ones(4)),
-        lambda layer, x, mask: ops.overlap(x.abs(), mask=mask.cpu()),
+        lambda layer, x, mask: layer.overlap.update(x.abs().repeat(1, 4).cpu()),
+        lambda layer, x, mask: layer.cpu().eval().requires_grad_(False)(x),
+        lambda layer, x, mask: layer.cpu().eval().requires_grad_(False)(x.cpu(), mask),
+        lambda layer, x, mask: fastatlas.check_parity(layer, x.cpu()).failures,
+        lambda layer, x, mask: fastatlas.check_parity(layer, x, mask.cpu()).failures,
     ],
 )
 def test_an_argument_on_the_wrong_device_is_moved_or_named(call):
@@ -276,6 +333,17 @@ def test_fit_of_two_pieces_far_from_the_origin():
     assert any("on the CPU" in warning for warning in result.topology.warnings) == RULES.like_mps
 
 
+@pytest.mark.parametrize("shape", [(1, 0), (2, 1)], ids=str)
+def test_shape_loss(shape):
+    def call(device):
+        z = CIRCLE.to(device, copy=True).requires_grad_()
+        loss = fastatlas.ShapeLoss(shape)(z)
+        assert loss.device == z.device and loss > 0
+        return loss, torch.autograd.grad(loss, z)
+
+    on_both(call)
+
+
 # Inside a model
 
 
@@ -299,6 +367,27 @@ def test_attach(model, options, layer_device):
         with fastatlas.attach(own, "0", layer, mode="edit", edit=lambda rows: 2 * rows):
             edited = own(ids)
         return tracker.compute(), replaced, edited
+
+    on_both(call)
+
+
+@pytest.mark.parametrize(("mode", "layer_device"), [("blend", "cpu"), ("replace", DEVICE)], ids=str)
+def test_insert_save_and_load(model, options, mode, layer_device, tmp_path):
+    def call(device):
+        own, fresh, ids = copy.deepcopy(model).to(device), copy.deepcopy(model).to(device), IDS.to(device)
+        layer = placed(layer_device if device == DEVICE else device, **options)
+        inserted = fastatlas.insert(own, "0", layer, mode=mode)
+        if mode == "blend":
+            nn.init.constant_(inserted.share, 0.5)
+        with fastatlas.record_losses(own) as record:
+            output = own(ids)
+        grads = torch.autograd.grad(output.mean() + record.relative, layer.dec_weight)
+
+        fastatlas.save_inserted(own, tmp_path)
+        assert fastatlas.load_inserted(fresh, tmp_path)["0"].share.device == device
+        assert_same(fresh(ids), output.cpu())
+        fastatlas.remove_inserted(own)
+        return output, record.relative, grads, own(ids)
 
     on_both(call)
 

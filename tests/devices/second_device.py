@@ -5,25 +5,52 @@ process of its own.
 """
 
 import copy
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+import torchgen
+import yaml
+from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend(rename="standin")
 torch.standin.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+torch.accelerator.synchronize = lambda device=None: None  # its operations end before they return
 torch.autograd.set_multithreading_enabled(False)  # the device has no thread for backward passes
 torch.__future__.set_overwrite_module_params_on_conversion(True)  # setting `.data` would lose the CPU values
 
 DEVICE = torch.device("standin", 0)
-RULES = SimpleNamespace(like_mps=False)  # or else like CUDA in deterministic mode
+RULES = SimpleNamespace(
+    like_mps=False,  # or else like CUDA in deterministic mode
+    tf32_settings=set(),  # those that its operations have run under
+)
 
 _ATEN = torch.ops.aten
 _INDEXING = {_ATEN.index, _ATEN.index_put, _ATEN.index_put_, _ATEN._index_put_impl_}
 _TAKE_CPU_SCALARS = {"where", "masked_fill", "fill", "index_fill", "floor_divide"}  # as pointwise ops do
 _NONDETERMINISTIC = {_ATEN.median.dim, _ATEN.nanmedian.dim, _ATEN.histc.default, _ATEN.put_.default}
-_MISSING_ON_MPS = {_ATEN._linalg_eigh, _ATEN._linalg_svd, _ATEN.linalg_qr, _ATEN.kthvalue, _ATEN.frexp}
+
+
+def _missing_on_mps():
+    """The operators that have no kernel for MPS, by the table that this version of torch was built from."""
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    entries = yaml.load(table.read_text(encoding="utf-8"), yaml.CSafeLoader)
+    entries = {entry["func"].partition("(")[0]: entry for entry in entries}
+
+    def has_kernel(entry):
+        if "structured_delegate" in entry:
+            return has_kernel(entries[entry["structured_delegate"]])
+        if "dispatch" not in entry:
+            return "ufunc_inner_loop" not in entry  # it is made of other operators
+        return any(re.search(r"\bMPS\b|Composite", devices) for devices in entry["dispatch"])
+
+    return {name for name, entry in entries.items() if not has_kernel(entry)}
+
+
+_MISSING_ON_MPS = _missing_on_mps()
 
 
 class OnDevice(torch.Tensor):
@@ -62,6 +89,9 @@ class OnDevice(torch.Tensor):
 
         cpu_args, cpu_kwargs = tree_map(_on_cpu, (args, kwargs))
         result = op(*cpu_args, **cpu_kwargs)
+        if torch.Tag.inplace_view in op.tags:  # such as `squeeze_`: the wrapper's shape must follow
+            with no_dispatch():
+                args[0].as_strided_(result.shape, result.stride(), result.storage_offset())
         if op._schema.is_mutable:
             return None if result is None else kwargs.get("out", args[0])
         if (kwargs.get("device") or DEVICE).type != DEVICE.type:
@@ -106,8 +136,9 @@ def _check_devices(op, args, kwargs):
 
 
 def _check_support(op, args, kwargs):
+    RULES.tf32_settings.add(torch.backends.cuda.matmul.fp32_precision)
     if RULES.like_mps:
-        if op.overloadpacket in _MISSING_ON_MPS:
+        if op.__name__.removesuffix(".default") in _MISSING_ON_MPS:
             raise NotImplementedError(f"{op} is not implemented for the device")
         return
     is_product = op.overloadpacket.__name__.startswith("scatter_reduce") and args[4] == "prod"
