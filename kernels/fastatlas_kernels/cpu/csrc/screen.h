@@ -43,8 +43,7 @@ class Screen {
   std::vector<Index> run() {
     round_charts();
     std::vector<Index> undecided;
-    for (Index block = 0; block * in_.screen.n_rows < in_.n_rows; ++block) {
-      const Range rows = nth_range(block, in_.screen.n_rows, in_.n_rows);
+    for (Range rows = block_from(0); rows.count > 0; rows = block_from(rows.end())) {
       const bool pays = 2 * Index(undecided.size()) <= rows.first;  // not if most rows so far were undecided
       if (pays) screen_block(rows);
       for (Index row = rows.first; row < rows.end(); ++row)
@@ -58,6 +57,12 @@ class Screen {
   static constexpr Index kCostOfScoring = 12;
 
   bool counts(Index row) const { return !in_.mask || in_.mask[row]; }
+
+  // The first block is a small share of the rows, so that little is lost if the screen turns out not to pay.
+  Range block_from(Index first) const {
+    const Index most = first == 0 ? min(in_.screen.n_rows, max(128, in_.n_rows / 8)) : in_.screen.n_rows;
+    return {first, min(most, in_.n_rows - first)};
+  }
 
   void round_charts() {
     team_.run(ceil_div(in_.n_charts, kStrip), [&](Index strip) {
