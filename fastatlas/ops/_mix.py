@@ -53,7 +53,8 @@ def _gradients(
     call: MixCall, saved: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], needed: Collection[str]
 ) -> dict[str, Tensor]:
     if not call.save:  # a graph that was traced for inference is being trained
-        saved = MIX.dispatch(call._replace(save=True))[2:]
+        call = call._replace(save=True)
+        saved = MIX.dispatch(call)[2:]
     codes, residual, plan = saved
     grad_x_hat, grad_error = grads[:2]
     if grad_x_hat is None:
@@ -113,7 +114,10 @@ def mix(
     n_charts, chart_dim, dim = weights.enc_weight.shape
     chosen = dispatch.choose(backend, x, n_charts, chart_dim, dim, routed=charts is not None)
     is_linear = activation == "identity" and charts is None and not with_error
-    if is_linear and dispatch.use_two_matmuls(backend, chosen, x, weights.enc_weight, frame):
+    needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, alpha, *weights))
+    if is_linear and dispatch.use_two_matmuls(
+        backend, chosen, x, weights.enc_weight, frame, needs_grad=needs_grad
+    ):
         return _plain_mix.by_two_matmuls(x, alpha, weights, frame), None
     if chosen == "reference":
         return _plain_mix.by_reference(
@@ -142,7 +146,7 @@ def mix(
         dec_bias=weights.dec_bias,
         relu=activation == "relu",
         with_error=with_error,
-        save=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, alpha, *weights)),
+        save=needs_grad,
         dtype=dtype,
         mask=mask,
         shift=shift,

@@ -23,7 +23,8 @@ from fastatlas._torch import (
 from fastatlas.ops import backends
 from fastatlas_kernels import interface
 from fastatlas_kernels.cpu import processor
-from fastatlas_kernels.cpu.extension import default_isa
+from fastatlas_kernels.cpu.extension import default_isa, has_amx
+from fastatlas_kernels.cpu.mix import suits_amx
 
 ADVICE = ' Use backend="reference".'
 _warned: set[str] = set()
@@ -186,7 +187,13 @@ def _warn_once(rule: str, backend: str, obstacle: str, cost: str) -> None:
 
 
 def use_two_matmuls(
-    backend: str, chosen: str, x: Tensor, enc_weight: Tensor, frame: interface.Frame | None
+    backend: str,
+    chosen: str,
+    x: Tensor,
+    enc_weight: Tensor,
+    frame: interface.Frame | None,
+    *,
+    needs_grad: bool,
 ) -> bool:
     """For a dense mix with identity decoders and no chart error. `chosen` is what `choose` returned."""
     if backend != "auto":
@@ -200,7 +207,9 @@ def use_two_matmuls(
         # float16 needs more passes over the rows to apply the frame, and those use up the gain.
         is_faster, least_work = dtype != torch.float16, LEAST_GPU_MATMUL
     elif dtype == torch.bfloat16:
-        is_faster, least_work = _has_bfloat16_units(), LEAST_CPU_MATMUL
+        # With AMX, the C++ kernels have the two matmuls themselves, but not their backward pass.
+        is_faster = _has_bfloat16_units() and (needs_grad or not _has_amx())
+        least_work = LEAST_CPU_MATMUL
     else:
         # In float32 the C++ kernels are about as fast as a matmul, and they apply a frame for free.
         is_plain_float32 = frame is None and dtype == torch.float32 and not torch.compiler.is_compiling()
@@ -223,6 +232,11 @@ def _surely_below(size: int, limit: int) -> bool:
 @constant_when_compiled
 def _has_bfloat16_units() -> bool:
     return processor.has_bfloat16_units()
+
+
+@constant_when_compiled
+def _has_amx() -> bool:
+    return has_amx()
 
 
 def must_call_gate(gate: nn.Module, built_in: tuple[type, ...]) -> bool:
@@ -249,7 +263,9 @@ def use_one_call(call: interface.LayerCall, backend: str) -> bool:
     n_charts, chart_dim, dim = weights.enc_weight.shape
     if choose(backend, x, n_charts, chart_dim, dim, routed=top_k is not None) != "cpu":
         return False
-    return relu or top_k is not None or not use_two_matmuls(backend, "cpu", x, weights.enc_weight, frame)
+    if relu or top_k is not None:
+        return True
+    return not use_two_matmuls(backend, "cpu", x, weights.enc_weight, frame, needs_grad=False)
 
 
 # The table
@@ -321,6 +337,12 @@ RULES = (
         why="with no ReLU, the sum over charts folds into the second matmul. The chart error needs each "
         "chart's own output, so it stays with the kernels",
         test=use_two_matmuls,
+    ),
+    Rule(
+        when="such a mix is in bfloat16 and needs no gradient, on the C++ kernels and a processor with AMX",
+        runs="the two matmuls in one C++ kernel",
+        why="it applies the frame, the ReLU and the weights while the matmuls run",
+        test=suits_amx,
     ),
     Rule(
         when="a layer's gate is custom, or is a built-in one that was subclassed or has a hook",

@@ -25,12 +25,13 @@ def taken(monkeypatch):
 
 @pytest.fixture
 def forced(monkeypatch):
-    monkeypatch.setattr(dispatch, "use_two_matmuls", lambda backend, *_: backend == "auto")
+    monkeypatch.setattr(dispatch, "use_two_matmuls", lambda backend, *_, **__: backend == "auto")
 
 
 @pytest.fixture
 def with_units(monkeypatch):
-    """As on a processor with bfloat16 units, for calls of 16 rows or more."""
+    """As on a processor with bfloat16 units other than AMX, for calls of 16 rows or more."""
+    monkeypatch.setattr(dispatch, "has_amx", lambda: False)
     monkeypatch.setattr(processor, "has_bfloat16_units", lambda: True)
     monkeypatch.setattr(dispatch, "LEAST_MATMUL_SIDE", 16)
     monkeypatch.setattr(dispatch, "LEAST_CPU_MATMUL", 0)
@@ -131,8 +132,8 @@ def test_only_many_bfloat16_rows_on_bfloat16_units_take_them(with_units, taken, 
 def test_a_large_layer_takes_them_on_a_gpu(n_rows, dtype, expected):
     x, enc_weight = torch.empty(n_rows, 4096, device="meta"), torch.empty(64, 16, 4096, device="meta")
     frame = Frame(None, None, None, None, None, dtype)
-    assert dispatch.use_two_matmuls("auto", "triton", x, enc_weight, frame) == expected
-    assert not dispatch.use_two_matmuls("triton", "triton", x, enc_weight, frame)
+    assert dispatch.use_two_matmuls("auto", "triton", x, enc_weight, frame, needs_grad=False) == expected
+    assert not dispatch.use_two_matmuls("triton", "triton", x, enc_weight, frame, needs_grad=False)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

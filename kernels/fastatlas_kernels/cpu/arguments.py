@@ -13,7 +13,7 @@ from torch import Tensor
 from fastatlas_kernels.interface import Weights
 
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}  # the enum `Type`
-DENSE, GROUPED, SMALL_DIM = range(3)  # the enum `MixKernel`
+DENSE, GROUPED, SMALL_DIM, IDENTITY_ON_AMX = range(4)  # the enum `MixKernel`
 UNSCREENED, INT16, BFLOAT16 = range(3)  # the enum `ScreenKind`
 
 

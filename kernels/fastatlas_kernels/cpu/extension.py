@@ -33,6 +33,16 @@ def default_isa() -> str | None:
     return next(iter(available_isas()), None)
 
 
+def has_amx() -> bool:
+    """Whether the build in use can run on the processor's AMX units, which multiply bfloat16 matrices."""
+    return default_isa() == "avx512" and _enable_amx()
+
+
+@functools.cache
+def _enable_amx() -> bool:
+    return bool(_load("avx512").enable_amx())
+
+
 @functools.cache
 def _load(isa: str) -> ModuleType:
     module = importlib.import_module(f"{__package__}._{isa}")

@@ -13,7 +13,7 @@ from fastatlas_kernels.cpu.arguments import (
     MixInputs,
     framed_rows,
 )
-from fastatlas_kernels.cpu.mix import choose_kernel
+from fastatlas_kernels.cpu.mix import choose_kernel, suits_amx
 from fastatlas_kernels.cpu.screen import screen_inputs
 from fastatlas_kernels.interface import LayerCall
 
@@ -35,9 +35,10 @@ def layer_forward(call: LayerCall) -> Tensor:
         alpha=None,
         charts=None,
     )
+    on_amx = not relu and suits_amx(weights.dec_weight, frame.dtype)
     mix_inputs = MixInputs(
         rows=rows,
-        kernel=choose_kernel(rows.n_rows, dim, chart_dim, routed=top_k is not None),
+        kernel=choose_kernel(rows.n_rows, dim, chart_dim, routed=top_k is not None, on_amx=on_amx),
         n_charts=n_charts,
         chart_dim=chart_dim,
         n_weights=top_k or n_charts,

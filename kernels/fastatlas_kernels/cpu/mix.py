@@ -1,9 +1,12 @@
-"""Launchers of the mix, which choose among three kernels. All compute in float32."""
+"""Launchers of the mix, which choose among four kernels. All but the one on AMX compute in float32."""
+
+import torch
 
 from fastatlas_kernels.cpu import extension
 from fastatlas_kernels.cpu.arguments import (
     DENSE,
     GROUPED,
+    IDENTITY_ON_AMX,
     SMALL_DIM,
     TYPES,
     FramedRows,
@@ -23,6 +26,7 @@ from fastatlas_kernels.interface import (
 _TILE_ROWS = 64  # kTile in product.h
 _MAX_SMALL_DIM = 4  # kSmallDim in small_dim.h
 _FEW_ROWS = 12  # up to here, a row at a time beats a tile that is mostly empty
+_LEAST_AMX_SIDE = 32  # of D and m d: kSide in amx.h, to which both are padded
 
 
 def _fits_registers(dim: int, chart_dim: int, routed: bool) -> bool:
@@ -30,13 +34,23 @@ def _fits_registers(dim: int, chart_dim: int, routed: bool) -> bool:
     return not routed and dim <= _MAX_SMALL_DIM and chart_dim <= _MAX_SMALL_DIM
 
 
-def choose_kernel(n_rows: int, dim: int, chart_dim: int, routed: bool, codes_given: bool = False) -> int:
-    """This backend's one choice among its kernels for the mix."""
+def suits_amx(dec_weight: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Whether AMX takes identity decoders of this size, when only an x_hat of this dtype is wanted."""
+    n_charts, dim, chart_dim = dec_weight.shape
+    return (
+        dtype == torch.bfloat16 and min(dim, n_charts * chart_dim) >= _LEAST_AMX_SIDE and extension.has_amx()
+    )
+
+
+def choose_kernel(
+    n_rows: int, dim: int, chart_dim: int, routed: bool, *, codes_given: bool = False, on_amx: bool = False
+) -> int:
+    """This backend's one choice among its kernels for the mix. `on_amx` says that `suits_amx` holds."""
     if _fits_registers(dim, chart_dim, routed) and not codes_given:
         return SMALL_DIM
     if routed or n_rows <= _FEW_ROWS:  # a chart has too few rows to fill a tile
         return GROUPED
-    return DENSE
+    return IDENTITY_ON_AMX if on_amx else DENSE
 
 
 def _mix_inputs(call: MixCall) -> MixInputs:
@@ -44,9 +58,11 @@ def _mix_inputs(call: MixCall) -> MixInputs:
     n_rows, n_weights = call.alpha.shape
     n_charts, dim, chart_dim = call.dec_weight.shape
     routed, codes_given = call.charts is not None, call.given_codes is not None
+    is_two_matmuls = not (call.relu or call.with_error or call.save or codes_given)
+    on_amx = is_two_matmuls and suits_amx(call.dec_weight, call.dtype)
     return MixInputs(
         rows=FramedRows(n_rows, dim, TYPES[call.x.dtype], call.x, call.mask, call.shift, call.scale),
-        kernel=choose_kernel(n_rows, dim, chart_dim, routed, codes_given),
+        kernel=choose_kernel(n_rows, dim, chart_dim, routed, codes_given=codes_given, on_amx=on_amx),
         n_charts=n_charts,
         chart_dim=chart_dim,
         n_weights=n_weights,

@@ -29,7 +29,7 @@ struct FramedRows {
   const float* scale;
 };
 
-enum class MixKernel : Index { kDense, kGrouped, kSmallDim };
+enum class MixKernel : Index { kDense, kGrouped, kSmallDim, kIdentityOnAmx };
 
 struct MixInputs : FramedRows {
   MixKernel kernel;

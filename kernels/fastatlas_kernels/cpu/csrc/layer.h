@@ -6,6 +6,7 @@
 #include "gate_forward.h"
 #include "grouped_backward.h"
 #include "grouped_forward.h"
+#include "identity_forward.h"
 #include "linear_backward.h"
 #include "small_dim.h"
 
@@ -38,6 +39,9 @@ inline MixForward chunk_of(MixForward in, Range rows) {
 inline void run_mix_kernel(const MixForward& in, Index n_threads) {
   if (in.kernel == MixKernel::kDense) return DenseForwardKernel(in, n_threads).run();
   if (in.kernel == MixKernel::kGrouped) return GroupedForwardKernel(in, n_threads).run();
+#if defined(FASTATLAS_AMX)
+  if (in.kernel == MixKernel::kIdentityOnAmx) return IdentityForwardKernel(in, n_threads).run();
+#endif
   with_small_dim_kernel(in, [&](auto kernel) { kernel.forward(in, n_threads); });
 }
 

@@ -94,6 +94,8 @@ PyObject* use_openmp(PyObject*, PyObject* address) {
   return PyErr_Occurred() ? nullptr : Py_BuildValue("");
 }
 
+PyObject* enable_amx(PyObject*, PyObject*) { return PyBool_FromLong(amx::enable()); }
+
 PyMethodDef methods[] = {
     {"gate_forward", call<GateForward, run<GateForwardKernel>>, METH_VARARGS, nullptr},
     {"gate_backward", call<GateBackward, run<GateBackwardKernel>>, METH_VARARGS, nullptr},
@@ -105,6 +107,7 @@ PyMethodDef methods[] = {
     {"overlap_forward", call<OverlapForward, overlap_forward>, METH_VARARGS, nullptr},
     {"overlap_backward", call<OverlapBackward, overlap_backward>, METH_VARARGS, nullptr},
     {"multiply_add_loop", call<MultiplyAddLoop, multiply_add_loop>, METH_VARARGS, nullptr},
+    {"enable_amx", enable_amx, METH_NOARGS, nullptr},
     {"use_openmp", use_openmp, METH_O, nullptr},
     {},
 };

@@ -96,9 +96,14 @@ struct RowWriter {
           store(panel + c * kTile + r, load(panel + c * kTile + r) * times + offset);
       }
     array.visit([&](auto* all) { store_transposed(panel, block_of(all, dim, rows, columns)); });
-    if (mask)
-      for (Index row = rows.first; row < rows.end(); ++row)
-        if (!mask[row]) pass(row, columns);
+    pass_masked(rows, columns);
+  }
+
+  // Writes only the masked ones among `rows`.
+  void pass_masked(Range rows, Range columns) const {
+    if (!mask) return;
+    for (Index row = rows.first; row < rows.end(); ++row)
+      if (!mask[row]) pass(row, columns);
   }
 
  private:
