@@ -99,9 +99,16 @@ INLINE void decode(const MixInputs& in, const FoldedWeights& weights, Index char
                    const float* codes, Index n_rows, const Finish& finish) {
   const Index at = chart * in.dim + columns.first;
   const float* bias = weights.dec_bias + at;
+  const Index chart_dim = in.chart_dim;
+  const float* weight = weights.dec_weight + at * chart_dim;
+  Operands operands{weight, chart_dim, 1, codes, columns.count, chart_dim, n_rows};
+  if (chart + 1 < in.n_charts) {  // the next chart comes next, from L2 or further away
+    operands.next_scalars = weight + in.dim * chart_dim;
+    operands.next_panel = codes + chart_dim * kTile;
+    for (Index i = 0; i < columns.count; i += kLineFloats) __builtin_prefetch(bias + in.dim + i);
+  }
   product<MultiplyAdd, 1, 2, 3, 4, 8, 16>(
-      {weights.dec_weight + at * in.chart_dim, in.chart_dim, 1, codes, columns.count, in.chart_dim, n_rows},
-      [bias](Index out) INLINE_LAMBDA { return splat(bias[out]); }, finish);
+      operands, [bias](Index out) INLINE_LAMBDA { return splat(bias[out]); }, finish);
 }
 
 }  // namespace fastatlas

@@ -145,6 +145,7 @@ class DenseForwardKernel {
     if (in_.residual)
       for (Index i = 0; i < n_charts; ++i)
         add_scaled(space.alpha_sum, 1, space.alpha + i * kTile, rows.count);
+    const Array x_hat{in_.x_hat, in_.out_type};
     const bool in_stages = n_charts > kChartsPerStage;
     float* mixed = in_stages ? space.mixed_total : space.mixed;
     for (Index column = strip.first; column < strip.end(); column += kDecoderColumns) {
@@ -153,6 +154,9 @@ class DenseForwardKernel {
       std::fill_n(space.mixed, columns.count * kTile, 0.0f);
       if (in_stages) std::fill_n(space.mixed_total, columns.count * kTile, 0.0f);
       for (Index i = 0; i < n_charts; ++i) {
+        // The hardware prefetcher misses short segments of 64 different rows.
+        for (Index row = rows.first + i; row < rows.end(); row += n_charts)
+          Prefetcher(x_hat + (row * in_.dim + column), columns.count).fetch_all();
         const auto add =
             in_.error ? &DenseForwardKernel::add_chart<true> : &DenseForwardKernel::add_chart<false>;
         (this->*add)(i, columns, codes + i * in_.chart_dim * kTile, rows.count, space);

@@ -12,7 +12,8 @@
 
 namespace fastatlas {
 
-constexpr Index kTile = 64;  // the lanes of a panel: rows of x, or columns
+constexpr Index kTile = 64;        // the lanes of a panel: rows of x, or columns
+constexpr Index kLineFloats = 16;  // in a cache line
 
 struct Operands {
   const float* scalars;
@@ -20,6 +21,8 @@ struct Operands {
   const float* panel;  // [depth][panel_stride]
   Index n_outs, depth, n_lanes;
   Index panel_stride = kTile;
+  // Those of the next product, to prefetch, or null. Only an unrolled depth does so: see `prefetch_next`.
+  const float *next_scalars = nullptr, *next_panel = nullptr;
 };
 
 struct MultiplyAdd {
@@ -39,6 +42,17 @@ INLINE void with_constant(Index n, const F& f) {
   f(std::integral_constant<int, kMost>{});
 }
 
+// A shallow product is over before the hardware prefetcher has found its operands. So each block fetches its
+// own part of the next product's scalars, and as much of its panel. Below a depth of 8 they are a few lines.
+template <int kOuts, int kDepth>
+INLINE void prefetch_next(const Operands& in, Index out) {
+  if (kDepth < 8 || !in.next_scalars) return;
+  UNROLL for (int i = 0; i < kOuts * kDepth; i += kLineFloats) {
+    __builtin_prefetch(in.next_scalars + out * kDepth + i);
+    __builtin_prefetch(in.next_panel + out * kDepth + i);
+  }
+}
+
 // Blocks of sums, for outputs `out` to `end_out`. This is a function of its own so that the compiler cannot
 // hoist the constants of `finish`, or a caller's, into registers that the inner loop needs.
 template <class Rule, int kOuts, int kVectors, int kDepth, class Start, class Finish>
@@ -47,6 +61,7 @@ __attribute__((noinline)) void product_blocks(const Operands& in, Index out, Ind
   const Index out_stride = kDepth ? kDepth : in.out_stride, depth_stride = kDepth ? 1 : in.depth_stride;
   const Index panel_stride = kDepth ? kTile : in.panel_stride;
   for (; out < end_out; out += kOuts) {
+    if (lane == 0) prefetch_next<kOuts, kDepth>(in, out);
     Vec sums[kVectors][kOuts];
     UNROLL for (int o = 0; o < kOuts; ++o) {
       const Vec first = start(out + o);
