@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from fastatlas import AtlasAutoencoder, ops, reference
 from fastatlas_kernels.cpu import extension
 from fastatlas_kernels.cpu.arguments import IDENTITY_ON_AMX
+from fastatlas_kernels.interface import MixCall
 from tests.layer.helpers import formula
 from tests.ops.oracle import distance, problem
 
@@ -100,3 +101,15 @@ def test_torch_can_use_the_units_between_our_calls():
     x, weight = arguments["x"], arguments["enc_weight"].flatten(0, 1)
     first, second = ((x @ weight.T, mixed(arguments)) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_a_call_that_was_traced_for_inference_can_be_trained(on_amx):
+    arguments, (upstream, _) = problem(40, 35, 7, 5, dtype=torch.bfloat16)
+    x = arguments["x"].requires_grad_()
+    options = {"charts": None, "relu": False, "with_error": False, "dtype": torch.bfloat16}
+    traced, trained = (
+        torch.ops.fastatlas.mix(*MixCall("cpu", **arguments, **options, save=save))[0]
+        for save in (False, True)
+    )
+    assert on_amx == [True, False]
+    assert torch.equal(*(torch.autograd.grad(x_hat, x, upstream)[0] for x_hat in (traced, trained)))
