@@ -51,6 +51,8 @@ def _missing_on_mps():
 
 
 _MISSING_ON_MPS = _missing_on_mps()
+_MISSING_ON_MPS |= {"_linalg_eigh", "_linalg_svd", "linalg_qr"}  # in torch 2.11
+_MISSING_ON_MPS |= {"frexp.Tensor"}  # it only calls one that is missing
 
 
 class OnDevice(torch.Tensor):
