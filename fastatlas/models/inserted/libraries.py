@@ -20,7 +20,7 @@ from fastatlas.models.inserted.atlas import atlases_in
 
 def wrappers_for(module: nn.Module) -> dict[str, Wrapper]:
     """The wrappers for a module that holds an inserted atlas. Most modules need none."""
-    wrappers = {}
+    wrappers: dict[str, Method] = {}
     if hasattr(type(module), "save_pretrained"):
         wrappers["save_pretrained"] = _save_pretrained
     if names.is_peft_model(module):
