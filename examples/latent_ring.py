@@ -2,8 +2,8 @@
 
     python -m examples.latent_ring [latent_ring.png]
 
-The autoencoder sees a photograph turn through two thirds of a circle, so its latent points form an open arc.
-It is never told the angles.
+The autoencoder sees a photograph turn through three quarters of a circle, so its latent points form an open
+arc. It is never told the angles.
 """
 
 import copy
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import fastatlas
 from examples import photograph
 
-ANGLES = np.linspace(0, 240, 360)  # every other view is held out
+ANGLES = np.linspace(0, 270, 360)  # every other view is held out
 SIDE, STEPS, BATCH_ROWS, RATE = 16, 300, 128, 3e-3
 N_THUMBNAILS = 7
 
@@ -56,9 +56,9 @@ def draw(axes: Axes, name: str, autoencoder: nn.Sequential, views: Tensor, angle
     print(title)
 
     axes.scatter(*z.T, c=angles, cmap="viridis", s=25, linewidths=0)
-    for k in np.linspace(8, len(z) - 9, N_THUMBNAILS, dtype=int):
+    for k in np.linspace(13, len(z) - 14, N_THUMBNAILS, dtype=int):
         thumbnail = OffsetImage(np.asarray(photograph.view(angles[k], 40)))
-        place = z[k] * (1 + 0.4 / np.linalg.norm(z[k]))
+        place = z[k] * (1 + 0.45 / np.linalg.norm(z[k]))
         axes.add_artist(AnnotationBbox(thumbnail, tuple(place), frameon=False))
     axes.set(xlim=(-1.9, 1.9), ylim=(-1.9, 1.9), aspect="equal")
     axes.set_title(title, fontsize=10)
