@@ -31,7 +31,7 @@ _MOST_FAR_SHARE = 0.5
 def check_sample(sample: Tensor, n_charts: int) -> None:
     if len(sample) < n_charts:
         raise ValueError(f"sample must have at least n_charts = {n_charts} rows, got {len(sample)}")
-    if not sample.isfinite().all():
+    if not torch.stack(sample.aminmax()).isfinite().all():  # one pass, where `isfinite` makes four
         row = int((~sample.isfinite()).any(-1).nonzero()[0])
         raise ValueError(f"sample must be finite, got NaN or infinity in row {row}")
     if (sample == sample[0]).all():
