@@ -55,6 +55,17 @@ def test_a_layer_that_the_checkpoint_lacks_is_a_new_one(model_with, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [{"dtype": torch.bfloat16}, {"device_map": "cpu"}], ids=str)
+def test_so_is_one_in_a_model_that_is_cast_or_placed(model_with, options, tmp_path):
+    pytest.importorskip("accelerate")
+    model_with()().save_pretrained(tmp_path)
+    layer = model_with(CHARTS, **OPTIONS).from_pretrained(tmp_path, **options).atlas
+    assert not layer.initialized
+    layer.initialize(x := rows(200).to(layer.enc_weight))
+    assert layer.initialized and unexplained(layer(x), x.float()) < 0.6
+
+
+@pytest.mark.slow
 def test_so_is_one_whose_saved_shapes_do_not_fit(model_with, tmp_path):
     saved(model_with(CHARTS), tmp_path)
     assert not model_with(3).from_pretrained(tmp_path, ignore_mismatched_sizes=True).atlas.initialized
@@ -80,3 +91,16 @@ def test_a_layer_from_its_own_folder_survives_the_models_initialisation(model_wi
 @pytest.mark.parametrize("start", ["meta", "cpu"])
 def test_to_empty(start, plausible_memory):
     assert not make().to(start).to_empty(device="cpu").initialized
+
+
+def test_skip_init(plausible_memory):
+    layer = torch.nn.utils.skip_init(fastatlas.AtlasAutoencoder, DIM, CHARTS, CHART_DIM, **OPTIONS)
+    assert not layer.initialized
+    layer.initialize(rows(200))
+    assert layer.initialized and unexplained(layer(rows(100)), rows(100)) < 0.6
+
+
+def test_one_that_is_still_on_the_meta_device():
+    layer = make(placed=False, device="meta")
+    layer.load_state_dict({}, strict=False, assign=True)
+    assert not layer.initialized
