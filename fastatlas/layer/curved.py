@@ -13,7 +13,9 @@ from fastatlas._torch import autocast_dtype
 # How far from a chart's origin its hidden units start to bend, as a share of `code_origin`, which is four
 # standard deviations of its rows. More reaches the chart's rim; less bends its middle more finely.
 _BEND_REACH = 0.4
-_GAIN = 3.0
+# The length of a hidden unit's first weights. Adam moves all weights at one rate, so larger hidden values let
+# a chart bend sooner, and make each step on the decoder coarser.
+_HIDDEN_GAIN = 3.0
 
 
 def with_hidden_units(centred: Tensor, charts: Tensor | None, weight: Tensor, bias: Tensor) -> Tensor:
@@ -40,7 +42,7 @@ def starting_flat(state: dict[str, Tensor], hidden_dim: int, generator: torch.Ge
     extents, dec_weight = state["code_origin"], state["dec_weight"]
     n_charts, chart_dim = extents.shape
     directions = torch.randn(n_charts, hidden_dim, chart_dim, generator=generator, device="cpu")
-    directions = nn.functional.normalize(directions, dim=2).to(extents) * _GAIN
+    directions = nn.functional.normalize(directions, dim=2).to(extents) * _HIDDEN_GAIN
     places = 2 * torch.rand(n_charts, hidden_dim, generator=generator, device="cpu").to(extents) - 1
     reach = _BEND_REACH * (directions * extents[:, None]).norm(dim=2)
     return {

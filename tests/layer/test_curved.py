@@ -132,6 +132,33 @@ def test_the_analysis_sees_the_decoders_own_values_and_jacobians():
 
 
 @routing
+def test_describe_gives_the_curved_charts_errors(top_k, tmp_path):
+    table, ids = rows(40), torch.arange(40).view(4, 10)
+    cache = fastatlas.cache_activations(torch.nn.Embedding.from_pretrained(table), "", [ids], tmp_path)
+    layer = curved(top_k=top_k, n_features=8, feature_k=2)
+    main = formula(layer, table)[1].argmax(1)
+    errors = (layer.decode(layer.encode(table, main), main) - table).norm(dim=1).detach()
+    description = fastatlas.describe(layer, cache)
+    assert len(description.features) == 8
+    for chart in main.unique().tolist():
+        best = description.charts[chart].examples[0]
+        assert best.value == pytest.approx(float(errors[main == chart].min()), rel=1e-4)
+
+
+@routing
+def test_train_takes_features_and_autocast(top_k):
+    torch.manual_seed(0)
+    layer, x = (
+        AtlasAutoencoder(3, 4, 1, hidden_dim=HIDDEN, top_k=top_k, n_features=8, feature_k=1),
+        ring(1024),
+    )
+    with torch.autocast("cpu"):
+        history = fastatlas.train(layer, x, steps=30, progress=False).history
+    assert history[-1]["unexplained_variance"] < history[0]["unexplained_variance"]
+    assert layer.dec_weight[:, :, 1:].flatten(1).any(1).all()  # every chart has bent
+
+
+@routing
 def test_features_code_what_the_curved_charts_leave(top_k):
     layer, x = curved(top_k=top_k, n_features=12, feature_k=3), rows(20)
     mixed = formula(layer, x)[0].float()
@@ -229,6 +256,11 @@ def test_one_compiled_graph_serves_every_length(top_k):
 
 
 @pytest.mark.slow
-def test_they_leave_a_tenth_of_the_error_of_flat_charts():
-    flat, bent = (curved_charts.held_out_errors(11, hidden_dim, 2, steps=300) for hidden_dim in (None, 32))
+@routing
+def test_they_leave_a_tenth_of_the_error_of_flat_charts(top_k):
+    training, held_out = curved_charts.bent_torus(82_000, seed=11).split(80_000)
+    flat, bent = (
+        curved_charts.held_out_errors(training, held_out, 11, chart_dim=2, hidden_dim=width, top_k=top_k)
+        for width in (None, 32)
+    )
     assert bent["mix"] < flat["mix"] / 10 and bent["main chart"] < flat["main chart"] / 10
