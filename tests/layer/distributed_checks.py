@@ -76,6 +76,12 @@ def fsdp_matches_one_process(top_k, folder):
     train_beside_one_process(model, model[1], build(top_k))
 
 
+def curved_charts_match_one_process(top_k, folder):
+    for wrap in (DistributedDataParallel, shard):
+        model = build(top_k, hidden_dim=3)
+        train_beside_one_process(wrap(model), model[1], build(top_k, hidden_dim=3))
+
+
 def ddp_takes_two_forward_passes_and_an_empty_batch(top_k, folder):
     parallel, single = DistributedDataParallel(build(top_k)), build(top_k)
     first, second = BATCHES[:2]
@@ -277,6 +283,7 @@ def sync_stays_in_its_group(top_k, folder):
 CHECKS = [
     ddp_matches_one_process,
     fsdp_matches_one_process,
+    curved_charts_match_one_process,
     ddp_takes_two_forward_passes_and_an_empty_batch,
     tracking_adds_no_communication,
     fsdp_mixed_precision_keeps_the_overlap_precise,
