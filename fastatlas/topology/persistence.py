@@ -48,8 +48,8 @@ def _above(values: Floats, tau: Floats) -> Integers:
 
 def flag_persistence(weights: Floats, floor: float, field: int) -> Persistence:
     """Filter by falling weight, down to `floor`. `weights` [n, n] is symmetric, with diagonal 1."""
-    import gudhi  # here, so that the rest of `fit` can be checked on a GPU machine that lacks it
-    from gudhi.flag_filtration.edge_collapse import reduce_graph
+    # Imported here, so that the rest of `fit` can be checked on a GPU machine that lacks GUDHI.
+    from fastatlas.topology._gudhi import SimplexTree, reduce_graph
 
     n = len(weights)
     if n == 0:
@@ -63,7 +63,7 @@ def flag_persistence(weights: Floats, floor: float, field: int) -> Persistence:
     graph, second_cut = _strongest(graph, lambda part: part.nnz, _MAX_EDGES_PER_VERTEX * n + _SPARE_EDGES)
     graph, third_cut = _strongest(graph, _tetrahedra, _MAX_TETRAHEDRA)
 
-    tree = gudhi.SimplexTree()
+    tree = SimplexTree()
     tree.insert_batch(np.arange(n)[None], np.full(n, -1.0))
     tree.insert_edges_from_coo_matrix(graph)
     tree.expansion(3)  # without tetrahedra, any four charts that all overlap would enclose a void

@@ -8,15 +8,14 @@ happens at the length of one edge, so a loss on those lengths has a gradient.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import gudhi
 import numpy as np
 import torch
-from gudhi.flag_filtration.edge_collapse import reduce_graph
 from scipy.sparse import coo_matrix
 from torch import Tensor, nn
 
 from fastatlas import _checks
 from fastatlas._torch import at_least_float32, without_autocast, without_tf32
+from fastatlas.topology._gudhi import SimplexTree, reduce_graph
 from fastatlas.topology.persistence import FIELD
 from fastatlas.topology.summary import cluster_means, standardized
 
@@ -126,7 +125,7 @@ def _barcode(points: Tensor) -> _Barcode:
 
     # GUDHI gets each edge's rank in place of its length. Its result then says which edge each event is at.
     ranks = coo_matrix((np.arange(len(lengths), dtype=float), (starts, ends)), shape=(n_points, n_points))
-    tree = gudhi.SimplexTree()
+    tree = SimplexTree()
     tree.insert_batch(np.arange(n_points)[None], np.full(n_points, -1.0))
     tree.insert_edges_from_coo_matrix(reduce_graph(ranks))
     tree.expansion(2)

@@ -8,15 +8,14 @@ tau and its bias grows with m; this count has neither flaw.
 
 import math
 
-import gudhi
 import numpy as np
 import torch
-from gudhi.flag_filtration.edge_collapse import reduce_graph
 from numpy.typing import NDArray
 from scipy.sparse import coo_matrix
 from torch import Tensor
 
 from fastatlas import _checks
+from fastatlas.topology._gudhi import SimplexTree, reduce_graph
 from fastatlas.topology.matrix import as_overlap_matrix, as_threshold
 from fastatlas.topology.persistence import FIELD
 
@@ -28,7 +27,7 @@ MAX_EDGES = 32_768
 
 def _changes(ranks: coo_matrix, n_ranks: int) -> NDArray[np.float64]:
     """How b0 and b1 change [2, 1 + n_ranks] as the vertices enter, and then the edges of rank 1, 2, ..."""
-    tree = gudhi.SimplexTree()
+    tree = SimplexTree()
     tree.insert_batch(np.arange(ranks.shape[0])[None], np.zeros(ranks.shape[0]))
     tree.insert_edges_from_coo_matrix(reduce_graph(ranks))
     tree.expansion(2)

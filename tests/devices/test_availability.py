@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import fastatlas
 import fastatlas_kernels
 from fastatlas.ops import backends
 from fastatlas_kernels.cpu import extension
@@ -65,6 +66,13 @@ def test_nor_without_pythons_headers(compiled_triton, monkeypatch, tmp_path):
 def test_nor_if_it_finds_no_driver_for_torchs_gpu(compiled_triton, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     assert "Triton fails to start" in backends.why_missing("triton")
+
+
+def test_without_gudhi_reading_a_topology_names_the_cure(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gudhi", None)
+    monkeypatch.delitem(sys.modules, "fastatlas.topology._gudhi", raising=False)
+    with pytest.raises(ModuleNotFoundError, match="needs GUDHI"):
+        fastatlas.read_topology(torch.full((3, 3), 0.1))
 
 
 @pytest.mark.slow
