@@ -59,7 +59,7 @@ def in_blocks(
     if transforming():  # torch.func differentiates the loop itself
         outputs = _forward(plan, [*flat_rows, *weights])
     else:
-        outputs = _Recomputed.apply(plan, *flat_rows, *weights)  # type: ignore[no-untyped-call]
+        outputs = _Recomputed.apply(plan, *flat_rows, *weights)
     if len(leading) == 1:
         return tuple(outputs)
     return tuple(None if output is None else output.unflatten(0, leading) for output in outputs)
