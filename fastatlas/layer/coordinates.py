@@ -76,7 +76,7 @@ class ChartsWithCoordinates(Charts):
 
     def _decoded_origins(self) -> Tensor:
         """[m, D], in the frame: what each decoder makes of its coordinates' origin."""
-        places = self.dec_bias
+        places: Tensor = self.dec_bias
         if self.hidden_dim is not None:
             hidden_part = self.dec_weight[:, :, self.chart_dim :]
             places = places + (hidden_part * self.hidden_bias.relu()[:, None]).sum(2)
@@ -87,7 +87,7 @@ class ChartsWithCoordinates(Charts):
         weight = self.dec_weight[charts].float()
         if self.hidden_dim is None:
             return weight
-        flat_part, hidden_part = weight.split([self.chart_dim, self.hidden_dim], -1)
+        flat_part, hidden_part = weight[..., : self.chart_dim], weight[..., self.chart_dim :]
         is_active = self.hidden_bias[charts] > 0
         return flat_part + hidden_part @ (self.hidden_weight[charts].float() * is_active[..., None])
 
