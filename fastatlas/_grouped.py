@@ -1,10 +1,16 @@
-"""Each row through the affine map of its own chart, in plain PyTorch, copying no matrix for each row."""
+"""Each row through the affine map of its own chart, in plain PyTorch.
+
+However many rows there are, at most two copies of the weight are made.
+"""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from fastatlas._torch import autocast_dtype, traced
+
+# A CPU copies a matrix of this many values in about the time that Python takes to start one product.
+_LARGEST_COPIED_MATRIX = 1 << 13
 
 
 def affine_by_chart(
@@ -23,9 +29,20 @@ def affine_by_chart(
     else:
         leading = torch.broadcast_shapes(rows.shape[:-1], charts.shape)
         rows, charts = rows.expand(*leading, -1).flatten(0, -2), charts.expand(leading).flatten().long()
-        multiply = _in_a_loop if charts.is_cpu and not traced((charts,)) else _in_blocks
+        if not charts.is_cpu or traced((charts,)):
+            multiply = _in_blocks
+        elif len(rows) <= len(weight) and weight.shape[1:].numel() <= _LARGEST_COPIED_MATRIX:
+            multiply = _row_by_row
+        else:
+            multiply = _in_a_loop
         product = multiply(rows, charts, weight).view(*leading, weight.shape[1])
     return product + offsets.to(product.dtype)
+
+
+def _row_by_row(rows: Tensor, charts: Tensor, weight: Tensor) -> Tensor:
+    """One batched product, with a copy of its chart's matrix for each row: for no more rows than charts."""
+    matrices = embedding(charts, weight.flatten(1)).view(len(charts), *weight.shape[1:])
+    return torch.bmm(rows[:, None], matrices.mT)[:, 0]
 
 
 def _in_a_loop(rows: Tensor, charts: Tensor, weight: Tensor) -> Tensor:

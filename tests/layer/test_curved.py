@@ -66,6 +66,17 @@ def test_any_leading_dimensions(backend, top_k, leading):
 
 
 @backends
+@pytest.mark.parametrize("n_rows", [1, 2, 3])  # around as many (row, chart) pairs as there are charts
+def test_a_few_routed_rows(backend, n_rows):
+    layer, x = curved(top_k=2, backend=backend), rows(n_rows).requires_grad_()
+    assert_near(layer(x), formula(layer, x)[0])
+    assert_near(gradients(loss_of(layer, x), layer, x), gradients(true_loss(layer, x), layer, x))
+    with torch.autocast("cpu"):
+        x_hat = layer(x)
+    assert_near(x_hat, formula(layer, x)[0], 4 * torch.finfo(torch.bfloat16).eps)
+
+
+@backends
 @routing
 def test_masked_rows_pass_through_and_reach_no_gradient(backend, top_k):
     layer, x = curved(top_k=top_k, backend=backend), rows(20)
