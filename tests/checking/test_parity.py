@@ -9,7 +9,8 @@ from fastatlas.checking import assert_parity, check_parity
 from fastatlas.ops import backends
 from tests.checking.helpers import unchanged_layer
 from tests.layer.helpers import DIM, formula, gates, make, routing, rows
-from tests.models.helpers import PADDING
+
+PADDING = (torch.arange(7) < torch.tensor([[7], [4], [2]])).long()
 
 
 @pytest.fixture(autouse=True)
