@@ -176,9 +176,10 @@ def features(n_rows: int, dim: int, n_features: int, top_k: int, device: str) ->
 
 def run_layer(part: Part) -> None:
     tasks: dict[str, Callable[[], object]] = {}
-    for name, case in SHAPES.items():
-        tasks[name] = partial(parity, sized(case, part.rehearse), False, part.device)
-    for name in ("split", "small", "routed"):
+    # Cut down for a rehearsal, most of these would be the same layer.
+    for name in ("points", "routed") if part.rehearse else SHAPES:
+        tasks[name] = partial(parity, sized(SHAPES[name], part.rehearse), False, part.device)
+    for name in ("split",) if part.rehearse else ("split", "small", "routed"):
         for dtype, autocast in (("float32", False), ("bfloat16", True), ("float16", True)):
             case = sized(replace(RAGGED[name], dtype=dtype), part.rehearse)
             tasks[f"ragged {name}, {dtype}{' autocast' * autocast}"] = partial(
