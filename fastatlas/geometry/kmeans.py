@@ -4,6 +4,7 @@ Rows here are centred and of rms radius 1. Random numbers come from a CPU genera
 caller's random state is untouched and a seed means the same on every device.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -70,7 +71,7 @@ def _sketch(rows: Tensor, generator: torch.Generator) -> Tensor:
     if rows.shape[1] < _LEAST_DIM_SKETCHED:
         return rows
     directions = torch.randn(rows.shape[1], _SKETCH_DIM, generator=generator, device="cpu", dtype=rows.dtype)
-    return rows @ (directions / _SKETCH_DIM**0.5).to(rows.device)
+    return rows @ (directions / math.sqrt(_SKETCH_DIM)).to(rows.device)
 
 
 def _assign(rows: Tensor, centres: Tensor) -> list[Tensor]:

@@ -5,6 +5,7 @@ pieces merge, and loops are born and later filled in. This is the Vietoris-Rips 
 happens at the length of one edge, so a loss on those lengths has a gradient.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -162,4 +163,4 @@ def _cost(barcode: _Barcode, n_pieces: int, n_loops: int) -> Tensor:
 def _shortfall(widths: Tensor, count: int, wanted: float) -> Tensor:
     """By how much the first `count` of `widths` miss their share of `wanted`. An absent one has width 0."""
     widths = torch.cat([widths, widths.new_zeros(count)])[:count]
-    return (wanted / max(count, 1) ** 0.5 - widths).relu().sum()
+    return (wanted / math.sqrt(max(count, 1)) - widths).relu().sum()

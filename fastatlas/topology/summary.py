@@ -1,5 +1,7 @@
 """A few points that have the shape of a batch of rows, whatever its scale. Gradients reach every row."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
@@ -31,7 +33,8 @@ def standardized(rows: Tensor) -> Tensor:
     across = rows - along
     factor = (vector_norm(across) / vector_norm(along)).clamp(_LEAST_FACTOR, 1)
     rows = across + factor * along
-    return rows * (len(rows) ** 0.5 / vector_norm(rows))
+    rms_radius: Tensor = vector_norm(rows) / math.sqrt(len(rows))
+    return rows / rms_radius
 
 
 def cluster_means(rows: Tensor, n_clusters: int) -> Tensor:
