@@ -43,6 +43,7 @@ def mlp() -> nn.Module:
 CONTENDERS: dict[str, Callable[[], nn.Module]] = {
     "A GELU MLP": mlp,
     "`AtlasMLP`": lambda: AtlasMLP(DIM, N_CHARTS, CHART_DIM),
+    "A default `AtlasAutoencoder`": lambda: fastatlas.AtlasAutoencoder(DIM, N_CHARTS, CHART_DIM),
 }
 
 
