@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from fastatlas.topology.soft import soft_betti
     from fastatlas.training import TrainResult, train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ActivationCache",
     "AtlasAutoencoder",
