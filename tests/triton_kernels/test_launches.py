@@ -8,6 +8,7 @@ from torch.profiler import profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastatlas import AtlasAutoencoder, atlas_loss, ops
+from fastatlas.ops import backends
 from fastatlas.ops._track import TrackCall, _track
 from tests.targets import slow
 
@@ -115,6 +116,8 @@ def test_nor_does_the_tracker(routed):
 @pytest.fixture
 def grids(triton_target, monkeypatch):
     """The number of programs in each kernel that is asked for. None of them runs."""
+    if triton_target.interpreted:
+        backends.interpreter_has_bfloat16()  # launches a kernel, once
     noted = {}
 
     def note(kernel, grid):
