@@ -183,3 +183,19 @@ def test_the_screen_suits_the_processor_and_one_token_has_none(monkeypatch, bflo
     monkeypatch.setattr(processor, "has_quick_int16", lambda: int16)
     assert screen.choose_screen(4096, 768, 4096, 8) == expected
     assert screen.choose_screen(1, 768, 4096, 8) == UNSCREENED
+
+
+def test_a_matmul_that_rounds_its_partial_sums_is_not_trusted(cpu_kernels, monkeypatch, request):
+    def in_two_halves(left, right, *, out):
+        half = len(right) // 2
+        first = (left[:, :half].float() @ right[:half].float()).bfloat16()
+        return out.copy_(first.float() + left[:, half:].float() @ right[half:].float())
+
+    monkeypatch.setattr(processor, "has_bfloat16_units", lambda: True)
+    monkeypatch.setattr(torch, "mm", in_two_halves)
+    screen._sums_in_float32.cache_clear()
+    request.addfinalizer(screen._sums_in_float32.cache_clear)
+    # The two halves of each logit nearly cancel.
+    x, weight = torch.rand(128, 256) + 1, torch.rand(512, 256) + 1
+    weight[:, 128:] *= -1
+    assert_best_charts(x.bfloat16(), weight.bfloat16(), torch.zeros(512, dtype=torch.bfloat16), top_k=4)

@@ -1,5 +1,7 @@
 """Whether a routed gate screens its charts with a 16-bit product, and with which. See `csrc/screen.h`."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -22,9 +24,23 @@ def choose_screen(n_rows: int, dim: int, n_charts: int, n_kept: int) -> int:
     least_charts = max(_LEAST_CHARTS, _LEAST_CHARTS_FOR_EACH_KEPT * n_kept)
     if n_rows < _LEAST_ROWS or n_charts < least_charts or dim < _LEAST_DIM:
         return UNSCREENED
-    if processor.has_bfloat16_units():
+    if processor.has_bfloat16_units() and _sums_in_float32(dim):
         return BFLOAT16
     return INT16 if processor.has_quick_int16() else UNSCREENED
+
+
+@functools.cache
+def _sums_in_float32(dim: int) -> bool:
+    """Whether torch's bfloat16 matmul rounds a sum of `dim` products only at its end, as the bound assumes.
+
+    torch does not promise that. A library that cuts a long sum into blocks may round after each block.
+    """
+    rows = torch.ones(_LEAST_ROWS, dim, dtype=torch.bfloat16, device="cpu")
+    weights = rows.new_zeros((_LEAST_CHARTS, dim))
+    # Each sum is 1. Until the last column it is 4097, which bfloat16 would round to 4096.
+    weights[:, 0], weights[:, 1], weights[:, -1] = 4096, 1, -4096
+    sums = torch.mm(rows, weights.T, out=rows.new_empty((_LEAST_ROWS, _LEAST_CHARTS)))
+    return bool((sums == 1).all())
 
 
 def screen_inputs(n_rows: int, weight: Tensor, n_kept: int | None) -> ScreenInputs:
