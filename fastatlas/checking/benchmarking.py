@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from fastatlas._torch import autocast_dtype, keeping_tf32_inherited
 from fastatlas.checking import machine, memory, timing
 from fastatlas.checking.contenders import LayerContenders
-from fastatlas.checking.inputs import checked_rows, copy_of, keeping_random_state, require_finite_rows
+from fastatlas.checking.inputs import checked_rows, copy_of, keeping_random_state
 from fastatlas.checking.parity import NoKernelRan, assert_parity
 from fastatlas.checking.report import BenchmarkReport, Comparison
 from fastatlas.checking.selection import PeerSkipped
@@ -156,9 +156,8 @@ def benchmark(
         >>> sorted(report.step.peers)
         ['batched', 'chunked', 'looped', 'rows-last']
     """
-    x, mask = checked_rows(layer, x, mask)
-    require_finite_rows(x, mask)
     parity = _parity(layer, x, mask, progress)
+    x, mask = checked_rows(layer, x, mask)
     with keeping_random_state(x.device), keeping_tf32_inherited():
         copied = copy_of(layer, layer.backend)
         if copied.overlap is not None and layer.overlap is not None:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fastatlas._torch import autocast_dtype, float64_device, to_float64
 from fastatlas.checking import paths
 from fastatlas.checking.inputs import checked_rows, copy_of, require_finite_rows
-from fastatlas.checking.paths import Batch, Path, Results
+from fastatlas.checking.paths import Batch, Path
+from fastatlas.checking.truth import WORST_ROWS, Truth, without_overflow
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.ops import dispatch
 
@@ -18,7 +18,7 @@ from fastatlas.ops import dispatch
 # not in plain PyTorch. So it must also pass it on this many nudged copies of the rows, which round
 # differently. With fewer, chance would fail a right kernel more often. A wrong one takes longer with more.
 _N_CONFIRMATIONS = 10
-_FROM_THE_GATE = ("alpha", "entropy", "overlap", "route")  # as accurate as float32, whatever the dtype
+_ONLY_IN_FAILURES = (paths.X_AFTERWARDS, *WORST_ROWS.values())  # quantities that the table leaves out
 
 
 class NoKernelRan(AssertionError):
@@ -52,48 +52,6 @@ class ParityReport:
         return "\n".join([*lines, *self.skipped.values(), *self.failures])
 
 
-def _relative_error(found: Tensor, exact: Tensor, mask: Tensor | None = None) -> float:
-    """The absolute error where the exact value is all zeros. A masked row must have no error at all."""
-    wide = to_float64(found)
-    if mask is not None:
-        mask = mask.to(exact.device)
-        expected = exact[~mask].to(found.dtype).double()
-        if not wide[~mask].isclose(expected, rtol=0, atol=0, equal_nan=True).all():
-            return math.inf
-        wide, exact = wide[mask], exact[mask]
-    return float((wide - exact).norm()) / (float(exact.norm()) or 1.0)
-
-
-def _errors(found: Results, exact: Results, mask: Tensor | None) -> dict[str, float]:
-    by_row = {name: _relative_error(rows, exact.by_row[name], mask) for name, rows in found.by_row.items()}
-    return by_row | {name: _relative_error(sums, exact.summed[name]) for name, sums in found.summed.items()}
-
-
-class _Truth:
-    """The float64 results of one path on one batch, and how far plain PyTorch is from them."""
-
-    def __init__(self, layer: AtlasAutoencoder, batch: Batch, path: Path, seed: int = 0) -> None:
-        self.batch = batch.tokens(seed) if path.one_token else batch
-        path = path._replace(one_token=False)  # the reference runs the same code for any number of rows
-        wide = copy_of(layer, "reference").to(float64_device(batch.x.device)).double()
-        self._exact = paths.run(wide, self.batch.in_float64(), path)
-        plain = paths.run(copy_of(layer, "reference"), self.batch, path)
-        self.plain_errors = _errors(plain, self._exact, self.batch.mask)
-
-    def errors_of(self, layer: AtlasAutoencoder, path: Path) -> dict[str, float]:
-        return _errors(paths.run(layer, self.batch, path), self._exact, self.batch.mask)
-
-    def bound(self, name: str) -> float:
-        """Twice plain PyTorch's error. That may be 0 by luck, so rounding is allowed for besides."""
-        x, plain = self.batch.x, self.plain_errors[name]
-        two_roundings = 2 * torch.finfo(torch.float32 if name in _FROM_THE_GATE else autocast_dtype(x)).eps
-        longest_sum = math.sqrt(max(x.shape)) * torch.finfo(torch.float32).eps
-        return 2 * (plain if math.isfinite(plain) else 0) + max(two_roundings, longest_sum)
-
-    def past_the_bound(self, errors: dict[str, float]) -> set[str]:
-        return {name for name, error in errors.items() if not error <= self.bound(name)}  # NaN is past it
-
-
 def _confirmed(
     copied: AtlasAutoencoder, batch: Batch, first: Path, suspects: dict[Path, set[str]]
 ) -> dict[Path, set[str]]:
@@ -102,7 +60,7 @@ def _confirmed(
         suspects = {path: names for path, names in suspects.items() if names}
         if not suspects:
             break
-        truth = _Truth(copied, batch.nudged(copied.centre, seed), first, seed)
+        truth = Truth(copied, batch.nudged(copied.centre, seed), first, seed)
         suspects = {
             path: names & truth.past_the_bound(truth.errors_of(copied, path))
             for path, names in suspects.items()
@@ -114,13 +72,17 @@ def _label(path: Path, name: str) -> str:
     return f"{path.name}: {name}" if path.name else name
 
 
+def _listed(path: Path, errors: dict[str, float]) -> dict[str, float]:
+    return {_label(path, name): error for name, error in errors.items() if name not in _ONLY_IN_FAILURES}
+
+
 def _check_group(
     report: ParityReport,
     backend: str,
     copied: AtlasAutoencoder,
     batch: Batch,
     group: Sequence[Path],
-    truth: _Truth,
+    truth: Truth,
 ) -> None:
     """Add one backend's errors on a group of paths to `report`, and its failures."""
     errors = {path: truth.errors_of(copied, path) for path in group}
@@ -128,20 +90,25 @@ def _check_group(
     confirmed = _confirmed(copied, batch, group[0], suspects)
 
     for path in group:
+        report.errors[backend] |= _listed(path, errors[path])
+        report.errors["reference"] |= _listed(path, {name: truth.plain_errors[name] for name in errors[path]})
+
         # The kernels repeat bit for bit. A miss that the same rows don't repeat is a race, and no rounding.
         again = truth.errors_of(copied, path) if suspects[path] else errors[path]
-        for name, error in errors[path].items():
-            label = _label(path, name)
-            report.errors[backend][label] = error
-            report.errors["reference"][label] = truth.plain_errors[name]
-            if name not in suspects[path]:
-                continue
-            is_erratic = not math.isclose(error, again[name], abs_tol=truth.bound(name))
-            if name in confirmed.get(path, ()) or is_erratic or not math.isfinite(error):
-                report.failures.append(
-                    f'{label} on "{backend}" is off by {error:.1e}. Its bound is {truth.bound(name):.1e}, '
-                    f"and plain PyTorch is off by {truth.plain_errors[name]:.1e}."
-                )
+        failed = set(confirmed.get(path, ()))
+        for name in suspects[path]:
+            error = errors[path][name]
+            is_erratic = not math.isclose(error, again.get(name, math.inf), abs_tol=truth.bound(name))
+            if is_erratic or not math.isfinite(error):
+                failed.add(name)
+        failed -= {worst_row for name, worst_row in WORST_ROWS.items() if name in failed}  # said already
+        report.failures.extend(
+            f'{_label(path, name)} on "{backend}" is off by {error:.1e}. '
+            f"Its bound is {truth.bound(name):.1e}, "
+            f"and plain PyTorch is off by {truth.plain_errors[name]:.1e}."
+            for name, error in errors[path].items()
+            if name in failed
+        )
 
 
 def _obstacle(copied: AtlasAutoencoder, batch: Batch) -> str | None:
@@ -165,7 +132,7 @@ def _own_kernels(layer: AtlasAutoencoder, x: Tensor) -> str:
 @torch.inference_mode(False)
 def _compare(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None, kernels: Sequence[str]) -> ParityReport:
     """`check_parity`, for the backends in `kernels`."""
-    batch = Batch.of(layer, *checked_rows(layer, x, mask))
+    batch = without_overflow(layer, Batch.of(layer, x, mask))
     copies, skipped = {}, {}
     for backend in kernels:
         copied = copy_of(layer, backend)
@@ -178,10 +145,8 @@ def _compare(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None, kernels: S
 
     report = ParityReport({backend: {} for backend in (*copies, "reference")}, skipped)
     for group in paths.GROUPS:
-        truth = _Truth(layer, batch, group[0])
-        report.errors["reference"] |= {
-            _label(group[0], name): error for name, error in truth.plain_errors.items()
-        }
+        truth = Truth(layer, batch, group[0])
+        report.errors["reference"] |= _listed(group[0], truth.plain_errors)
         for backend, copied in copies.items():
             # Triton's interpreter takes seconds for a call. Unless the layer asks for it, it runs one step.
             is_brief = backend == "triton" and x.is_cpu and layer.backend != "triton"
@@ -228,6 +193,7 @@ def assert_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None
 
     Raises:
         AssertionError: naming each quantity that is past its bound; or if no kernel ran, with the reason.
+        ValueError: if a result is NaN or infinite in plain PyTorch too.
 
     Example:
         >>> layer, x = fastatlas.AtlasAutoencoder(16, 4, 2), torch.randn(100, 16)
@@ -244,3 +210,8 @@ def assert_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None
         raise NoKernelRan(f"No kernel ran: {report.skipped[kernels]}")
     if report.failures:
         raise AssertionError("\n  ".join(["The kernels disagree with float64:", *report.failures]))
+    if unjudged := [name for name, error in report.errors[kernels].items() if not math.isfinite(error)]:
+        raise ValueError(
+            f"{unjudged[0]} is NaN or infinite in plain PyTorch too, so the kernels cannot be judged on it. "
+            "Check that the layer's weights are finite, or give smaller rows or a wider dtype."
+        )

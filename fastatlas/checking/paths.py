@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fastatlas._torch import to_float64, without_autocast
-from fastatlas.checking.inputs import keeping_random_state
+from fastatlas.checking.inputs import checked_rows, keeping_random_state
 from fastatlas.layer import AtlasAutoencoder
 
 _N_TOKENS = 8  # the rows that are also run one at a time. More would steady their errors, and take longer.
 # How far `Batch.nudged` moves a row, as a share of its distance from the data's centre. It must be far
 # enough to change every rounding, and near enough to leave the same charts in use.
 _NUDGE = 1 / 64
+X_AFTERWARDS = "x after the call"  # which no kernel may write to
 
 
 class Batch(NamedTuple):
@@ -25,24 +26,37 @@ class Batch(NamedTuple):
     grad_chart_error: Tensor  # [N]
     grad_entropy: Tensor  # [N]
     chart: Tensor  # [N]: where to encode and decode each row
+    shape: torch.Size  # how the N rows are laid out in a call, such as [batch, tokens]
 
     @classmethod
     def of(cls, layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None) -> Self:
+        """Check a user's x [..., D] and mask, and copy them."""
+        rows, mask = checked_rows(layer, x, mask)
+
         # Values that every dtype holds. Dividing by the scale gives the chart error a share like x_hat's.
         generator = torch.Generator().manual_seed(0)
         grad_x_hat, grad_error, grad_entropy = (
             torch.randn(shape, generator=generator, device="cpu").bfloat16().float().to(x.device)
-            for shape in (x.shape, x.shape[:1], x.shape[:1])
+            for shape in (rows.shape, rows.shape[:1], rows.shape[:1])
         )
-        chart = torch.arange(len(x), device=x.device) % layer.n_charts
-        return cls(x, mask, grad_x_hat, grad_error / layer.scale.float(), grad_entropy, chart)
+        chart = torch.arange(len(rows), device=x.device) % layer.n_charts
+        grad_error = grad_error / layer.scale.float()
+        return cls(rows, mask, grad_x_hat, grad_error, grad_entropy, chart, x.shape[:-1])
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> Self:
-        fields: list[Any] = [None if tensor is None else function(tensor) for tensor in self]
+        fields: list[Any] = [function(value) if isinstance(value, Tensor) else value for value in self]
         return type(self)(*fields)
 
     def part(self, rows: slice | Tensor) -> Self:
-        return self._map(lambda tensor: tensor[rows])
+        chosen = self._map(lambda tensor: tensor[rows])
+        return chosen._replace(shape=chosen.x.shape[:1])
+
+    def with_gradients_times(self, factor: float) -> Self:
+        return self._replace(
+            grad_x_hat=factor * self.grad_x_hat,
+            grad_chart_error=factor * self.grad_chart_error,
+            grad_entropy=factor * self.grad_entropy,
+        )
 
     def single_rows(self) -> list[Self]:
         """A batch for each row. An empty batch gives itself."""
@@ -128,12 +142,16 @@ def _call_methods(layer: AtlasAutoencoder, batch: Batch) -> Results:
 
 
 def _call_forward(layer: AtlasAutoencoder, batch: Batch, path: Path) -> Results:
-    x = batch.x.detach().requires_grad_(path.grad_x)
+    x = batch.x.clone().requires_grad_(path.grad_x)
+    laid_out = x.reshape(*batch.shape, layer.dim)
+    mask = None if batch.mask is None else batch.mask.reshape(batch.shape)
     if path.details:
-        output = layer(x, batch.mask, return_details=True)
-        by_row = {name: getattr(output, name) for name in ("x_hat", "chart_error", "entropy", "alpha")}
+        output = layer(laid_out, mask, return_details=True)
+        outputs = {name: getattr(output, name) for name in ("x_hat", "chart_error", "entropy", "alpha")}
     else:
-        by_row = {"x_hat": layer(x, batch.mask)}
+        outputs = {"x_hat": layer(laid_out, mask)}
+    by_row = {name: tensor[None].flatten(0, len(batch.shape)) for name, tensor in outputs.items()}
+    by_row[X_AFTERWARDS] = x
 
     inputs = {"x.grad": x} if path.grad_x else {}
     if path.grad_weights:

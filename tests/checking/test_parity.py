@@ -166,6 +166,44 @@ def test_a_kernel_that_is_wrong_only_once_is_caught(monkeypatch):
     assert failed_quantities(make(), rows(50)) == {"inference: x_hat"}
 
 
+def test_one_wrong_row_among_thousands_is_caught_in_16_bits(monkeypatch):
+    layer, x = make().bfloat16(), rows(6000).bfloat16()
+    plant(monkeypatch, "layer_forward", when=lambda call: len(call.x) > 1, spoil=last_row_zeroed)
+    assert "inference: x_hat's worst row" in failed_quantities(layer, x)
+
+
+def test_the_layer_is_called_with_the_users_own_shape(monkeypatch):
+    plant(monkeypatch, "layer_forward", when=lambda call: call.x.ndim == 3)
+    assert "inference: x_hat" in failed_quantities(make(), rows(3, 7))
+
+
+@pytest.mark.parametrize("spoil", [torch.Tensor.double, lambda x_hat: x_hat[:, :1]], ids=["dtype", "shape"])
+def test_a_result_of_the_wrong_kind_is_caught(spoil, monkeypatch):
+    plant(monkeypatch, "layer_forward", spoil=spoil)
+    assert "inference: x_hat" in failed_quantities(make(), rows(20))
+
+
+def test_a_kernel_that_writes_to_x_is_caught(monkeypatch):
+    plant(monkeypatch, "layer_forward", when=lambda call: call.x.zero_().any())
+    assert "inference: x after the call" in failed_quantities(make(), rows(20))
+
+
+def test_float16_gradients_that_would_overflow_are_scaled_down_and_still_judged(monkeypatch):
+    layer, x = AtlasAutoencoder(32, 4, 2), 1000 * torch.randn(400, 32)
+    layer.initialize(x)
+    assert_parity(layer.half(), x.half())
+    plant(monkeypatch, "mix_backward", 5, spoil=lambda grad: 1.1 * grad)
+    assert "dec_bias.grad" in failed_quantities(layer, x.half())
+
+
+def test_the_kernels_are_not_blamed_for_a_layer_that_holds_nan():
+    layer = make()
+    layer.dec_bias.data[0, 0] = torch.nan
+    assert not check_parity(layer, rows(20)).failures
+    with pytest.raises(ValueError, match="in plain PyTorch too"):
+        assert_parity(layer, rows(20))
+
+
 @pytest.mark.parametrize("method", ["encode", "decode"])
 def test_the_coordinates_are_checked(method, monkeypatch):
     real = getattr(AtlasAutoencoder, method)
