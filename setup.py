@@ -7,6 +7,8 @@ import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 SOURCES = Path("kernels/fastatlas_kernels/cpu/csrc")
 # Python's own flags make signed overflow wrap, which costs an instruction for each address in the epilogues.
@@ -30,6 +32,19 @@ def builds_for_x86() -> bool:
     return sysconfig.get_platform().endswith(("x86_64", "amd64"))
 
 
+class BuildKernels(build_ext):
+    """An assembler before binutils 2.36 has no AMX instructions. The rest of the AVX-512 build needs none."""
+
+    def build_extension(self, extension: Extension) -> None:
+        try:
+            super().build_extension(extension)
+        except CompileError:
+            if not extension.name.endswith("_avx512"):
+                raise
+            extension.define_macros.append(("WITHOUT_AMX", None))
+            super().build_extension(extension)
+
+
 ISAS: dict[str, list[str]] = {"baseline": []}  # SSE2 on x86-64, and NEON on Arm
 if builds_for_x86():
     ISAS |= {
@@ -51,5 +66,6 @@ setup(
         )
         for isa, flags in ISAS.items()
     ],
+    cmdclass={"build_ext": BuildKernels},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -7,7 +7,9 @@
 // don't tell the compiler that they read memory.
 #pragma once
 
-#if defined(__AVX512F__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+// setup.py defines WITHOUT_AMX if the assembler refuses the instructions.
+#if defined(__AVX512F__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12) && \
+    !defined(WITHOUT_AMX)
 #define FASTATLAS_AMX
 
 #include <cpuid.h>
