@@ -66,10 +66,13 @@ def by_two_matmuls(x: Tensor, alpha: Tensor, weights: Weights, frame: Frame | No
         rows = torch.where(mask[..., None], rows, 0)
     row_origin = scale * row_origin + (shift - centre)
     enc_bias, dec_bias = (scale * at_least_float32(bias) for bias in (weights.enc_bias, weights.dec_bias))
+    # A layer's alpha sums to 1, so the decoders' biases can carry what rounding takes from the shift.
+    rounded_shift = shift.to(dtype)
+    dec_bias = dec_bias + (shift - rounded_shift)
     encoders = _frame.fold(weights.enc_weight, enc_bias, row_origin)
     decoders = _frame.fold(weights.dec_weight, dec_bias, scale * code_origin)
 
-    x_hat = _two_matmuls(rows, alpha, Weights(*encoders, *decoders), shift.to(dtype))
+    x_hat = _two_matmuls(rows, alpha, Weights(*encoders, *decoders), rounded_shift)
     return x_hat if mask is None else torch.where(mask[..., None], x_hat, x.to(dtype))
 
 

@@ -83,6 +83,16 @@ def test_a_layer_is_as_accurate_as_plain_pytorch(forced, taken, dtype, autocast,
         assert distance(ours, true) <= 2 * distance(plain, true) + 2 * torch.finfo(dtype).eps * true.norm()
 
 
+def test_rounding_the_shift_biases_no_column(forced):
+    x = torch.randn(2000, 4) @ torch.randn(4, 20) + 40
+    layer = AtlasAutoencoder(20, 16, 4, decoder_activation="identity")
+    layer.initialize(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        x_hat = layer(x)
+    errors = x_hat - formula(layer.double(), x.double())[0]
+    assert errors.mean(0).abs().max() < 0.05  # near 40, one rounding is up to 0.125
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_the_op_is_as_accurate_as_plain_pytorch(forced, taken, dtype):
     assert_parity(
