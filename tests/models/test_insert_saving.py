@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -94,6 +95,13 @@ def test_the_wrong_model_is_refused_and_unchanged(tmp_path):
     assert_near(logits(resized)[..., :50], logits(model))
 
 
+def test_two_saved_layers_are_not_loaded_into_one(tmp_path):
+    save_inserted(with_atlas("transformer.h.2", model=with_atlas()[0])[0], tmp_path)
+    model, inserted = with_atlas()
+    insert(model, "transformer.h.2", inserted.layer)
+    assert_refused(model, tmp_path, "one layer at both")
+
+
 def test_a_damaged_folder_is_refused(tmp_path):
     assert_refused(gpt2(), tmp_path, "there is no")
     save_inserted(with_atlas()[0], tmp_path)
@@ -102,6 +110,8 @@ def test_a_damaged_folder_is_refused(tmp_path):
     for change, message in [
         ({"format_version": 2}, "Upgrade"),
         ({"atlases": [{}]}, "damaged"),
+        ({"atlases": []}, "one or more"),
+        ({"atlases": [entry, entry]}, "each once"),
         ({"atlases": [entry | {"share": "1"}]}, "damaged"),
         ({"atlases": [entry | {"layer_folder": ".."}]}, "layer_folder"),
     ]:
@@ -182,6 +192,46 @@ def test_a_module_that_peft_trains_whole_keeps_its_one_atlas(tmp_path):
     load_inserted(fresh, tmp_path)
     assert_near(logits(fresh), expected)
     assert_near(logits(model.unload()), expected)
+
+
+def test_an_atlas_inside_a_module_that_peft_copies_is_refused(tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, modules_to_save=["mlp"])
+    name = f"{NAME}.mlp.c_proj"
+    model, _ = with_atlas(name)
+    save_inserted(model, tmp_path)
+    with pytest.raises(ValueError, match="modules_to_save"):
+        peft.get_peft_model(model, config)
+
+    adapted = peft.get_peft_model(gpt2(), config)
+    with pytest.raises(ValueError, match="modules_to_save"):
+        with_atlas(name, model=adapted)
+    assert_refused(adapted, tmp_path, "modules_to_save")
+    plain = logits(adapted)
+    with_atlas(f"{NAME}.mlp", model=adapted)
+    assert not torch.equal(logits(adapted), plain)
+
+
+def test_reloading_a_named_adapter_reloads_the_atlas(tmp_path):
+    base, inserted = with_atlas(share=0.25)
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    model = peft.get_peft_model(base, config, adapter_name="named")
+    model.save_pretrained(tmp_path)
+    inserted.share.data.zero_()
+    model.load_adapter(str(tmp_path / "named"), "named")  # as `Trainer` resumes
+    assert inserted.share == 0.25
+
+
+def test_the_keys_that_transformers_renames_in_its_files_are_loaded(tmp_path):
+    sizes = {"hidden_size": DIM, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = transformers.MixtralModel(transformers.MixtralConfig(vocab_size=9, num_hidden_layers=2, **sizes))
+    atlases = nn.ModuleList(insert(model, f"layers.{n}.mlp", make(track_overlap=True)) for n in range(2))
+    atlases[1].share.data.fill_(0.25)
+    expected = copy.deepcopy(atlases.state_dict())
+    model.save_pretrained(tmp_path)  # where "mlp" is "block_sparse_moe"
+    for weight in atlases.parameters():
+        weight.data += 1
+    model.load_state_dict(load_file(tmp_path / "model.safetensors"), False)  # as `Trainer` resumes
+    torch.testing.assert_close(atlases.state_dict(), expected, rtol=0, atol=0)
 
 
 class AtlasTrainer(transformers.Trainer):

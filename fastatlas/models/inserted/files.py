@@ -108,9 +108,17 @@ def read(folder: Path) -> Manifest:
             f"{_FORMAT_VERSION}. Upgrade fastatlas to open a newer version."
         )
     try:
-        return Manifest([_entry(atlas) for atlas in fields["atlases"]], dict(fields["weight_shapes"]))
-    except (KeyError, TypeError, ValueError) as error:
+        return Manifest(_entries(fields["atlases"]), dict(fields["weight_shapes"]))
+    except (KeyError, OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error!r}") from error
+
+
+def _entries(atlases: list[Mapping[str, Any]]) -> list[Entry]:
+    entries = [_entry(atlas) for atlas in atlases]
+    module_names = [entry.module_name for entry in entries]
+    if not entries or len(set(module_names)) < len(entries):
+        raise ValueError(f"atlases must name one or more modules, each once, got {module_names}")
+    return entries
 
 
 def _entry(fields: Mapping[str, Any]) -> Entry:

@@ -50,6 +50,11 @@ def is_adapter_around(adapter: nn.Module, module: nn.Module) -> bool:
     return _first_child(adapter, _ADAPTED) is not None and module in adapter.modules()
 
 
+def runs_a_copy(module: nn.Module) -> bool:
+    """Whether this is PEFT's adapter for `modules_to_save`, which runs a copy in place of what it holds."""
+    return bool(module._modules.get("modules_to_save"))
+
+
 def _first_child(module: nn.Module, names: tuple[str, ...]) -> nn.Module | None:
     return next((module._modules[name] for name in names if name in module._modules), None)
 

@@ -28,8 +28,22 @@ def free_target(model: nn.Module, module_name: str, layer: AtlasAutoencoder, set
             f"module_name must name a module that runs, got {module_name!r}, whose weights "
             "MultiheadAttention uses without calling it. Name the attention itself."
         )
+    for outer in _modules.ancestors(model, [target]):
+        if names.runs_a_copy(outer):
+            raise ValueError(
+                f"module_name must name a module that runs, got {module_name!r}. {inside_a_copy(outer)}"
+            )
     _check_stated_output(names.without_adapters(target), module_name, layer, settings.channel_dim)
     return target
+
+
+def inside_a_copy(adapter: nn.Module) -> str:
+    """Why no atlas may lie inside a module of PEFT's `modules_to_save`, and what to do."""
+    holder = type(names.without_adapters(adapter)).__name__
+    return (
+        f"PEFT runs a copy of the {holder} that holds it, since that is in modules_to_save, as a task's head "
+        "always is. Add the adapter first, and then insert the atlas on that whole module, or outside it."
+    )
 
 
 def _check_stated_output(

@@ -108,12 +108,19 @@ def read_layers(model: nn.Module, folder: Path, entries: list[Entry]) -> dict[st
     """The saved layers, by their subfolders. Each must fit any atlas that the model has in its place."""
     present = names.named_atlases(model)
     layers: dict[str, AtlasAutoencoder] = {}
+    first_entries: dict[AtlasAutoencoder, Entry] = {}  # for each of the model's layers
     for entry in entries:
         inserted = present.get(entry.module_name)
         if entry.layer_folder not in layers:
             layers[entry.layer_folder] = _read_layer(folder / entry.layer_folder, inserted)
         if inserted is not None:
             _check_same_atlas(inserted, entry, layers[entry.layer_folder])
+            first = first_entries.setdefault(inserted.layer, entry)
+            if first.layer_folder != entry.layer_folder:
+                raise ValueError(
+                    f"The model has one layer at both {first.module_name!r} and {entry.module_name!r}, and "
+                    "the saved atlases there have one each. Call remove_inserted(model) first."
+                )
     return layers
 
 

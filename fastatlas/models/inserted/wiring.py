@@ -20,7 +20,7 @@ from fastatlas.models.hooks.interception import (
     has_lasting_wrappers,
     set_lasting_wrappers,
 )
-from fastatlas.models.inserted import libraries, names
+from fastatlas.models.inserted import libraries, names, placing
 from fastatlas.models.inserted.atlas import CHILD_NAME, FOLLOWER, atlas_of, atlases_in, visit_target
 from fastatlas.models.masks.arguments import level_of
 
@@ -119,11 +119,18 @@ def _on_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None
     if has_lasting_wrappers(parent):
         replaced = parent._modules.get(name)
         if replaced is not None and replaced is not child:
+            _refuse_copied_atlas(name, replaced, child)
             _hand_over_atlas(replaced, child)
         if atlases_in(child):
             rewire(child)
     elif libraries.wrappers_for(parent) and atlases_in(child):
         _wire(parent)
+
+
+def _refuse_copied_atlas(name: str, old: nn.Module, new: nn.Module) -> None:
+    """PEFT would train the atlas in its copy of `old`, and we would save the one that no longer runs."""
+    if names.runs_a_copy(new) and any(inserted is not atlas_of(old) for inserted in atlases_in(old)):
+        raise ValueError(f"An inserted atlas lies inside module {name!r}. {placing.inside_a_copy(new)}")
 
 
 def _hand_over_atlas(old: nn.Module, new: nn.Module) -> None:
