@@ -211,6 +211,20 @@ def test_an_atlas_inside_a_module_that_peft_copies_is_refused(tmp_path):
     assert not torch.equal(logits(adapted), plain)
 
 
+@pytest.mark.parametrize("atlas_first", [True, False])
+def test_an_embedding_with_trainable_tokens_keeps_its_atlas(tmp_path, atlas_first):
+    name = "transformer.wte"
+    config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, trainable_token_indices=[1])
+    model = peft.get_peft_model(with_atlas(name)[0] if atlas_first else gpt2(), config)
+    if not atlas_first:
+        with_atlas(name, model=model)
+    model.save_pretrained(tmp_path)
+    fresh = gpt2()
+    load_inserted(fresh, tmp_path)
+    expected = logits(with_atlas(name)[0])  # a new adapter changes nothing
+    assert_near([logits(model), logits(fresh), logits(model.merge_and_unload())], [expected] * 3)
+
+
 def test_reloading_a_named_adapter_reloads_the_atlas(tmp_path):
     base, inserted = with_atlas(share=0.25)
     config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True)

@@ -14,7 +14,7 @@ from fastatlas.models.inserted.atlas import InsertedAtlas, atlas_of
 # Children that stand for their parent, which only passes its calls on.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 # Children that PEFT has put an adapter around. The adapter's output is the one that the model sees.
-_ADAPTED = ("base_layer", "original_module")
+_ADAPTED = ("base_layer", "original_module", "token_adapter")
 
 
 def is_peft_model(module: nn.Module) -> bool:
@@ -56,7 +56,8 @@ def runs_a_copy(module: nn.Module) -> bool:
 
 
 def _first_child(module: nn.Module, names: tuple[str, ...]) -> nn.Module | None:
-    return next((module._modules[name] for name in names if name in module._modules), None)
+    children = (module._modules.get(name) for name in names)
+    return next((child for child in children if child is not None), None)
 
 
 def plain_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
