@@ -10,8 +10,8 @@ from fastatlas_kernels.cpu.arguments import BFLOAT16, INT16, NO_SCREEN, UNSCREEN
 
 _LEAST_ROWS = 128  # fewer do not repay rounding the weights
 _LEAST_CHARTS = 512  # fewer do not repay rounding the rows
-_LEAST_CHARTS_FOR_EACH_KEPT = 64  # with fewer, scoring the best k again uses up the gain
-_LEAST_DIM = 192  # below it, comparing a chart's bounds costs as much as the cheaper product saves
+_LEAST_CHARTS_FOR_EACH_KEPT = 40  # with fewer, scoring the best k again uses up the gain
+_LEAST_DIM = 256  # below it, comparing a chart's bounds costs as much as the cheaper product saves
 
 # The products of one block of rows are held at a time. More take memory; fewer read the weights more often.
 _BLOCK_PRODUCTS = 2**22

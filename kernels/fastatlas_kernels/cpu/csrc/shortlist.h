@@ -13,6 +13,22 @@ struct Bounds {
   Vec lower, upper;  // NaN bounds nothing
 };
 
+// Of whole vectors of values, with no NaN. It compares all pairs, which for so few values is several times as
+// quick as std::nth_element, whose branches cannot be predicted.
+inline float kth_largest(const float* values, Index size, Index k) {
+  const Vec lowest = splat(-std::numeric_limits<float>::infinity());
+  Vec found = lowest;
+  for (Index first = 0; first < size; first += kLanes) {
+    const Vec own = load(values + first);
+    Bits n_not_below{};
+    for (Index i = 0; i < size; ++i) n_not_below -= splat(values[i]) >= own;  // true is -1
+    found = larger(found, n_not_below >= int(k) ? own : lowest);
+  }
+  float largest = found[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = std::max(largest, found[lane]);
+  return largest;
+}
+
 class Shortlist {
  public:
   Shortlist(Index n_charts, Index k)
@@ -88,8 +104,7 @@ class Shortlist {
       store_first(maxima + group, larger(bounds.lower, load(maxima + group)), count);
       group = group + kLanes < n_groups ? group + kLanes : 0;
     });
-    std::nth_element(maxima, maxima + k_ - 1, maxima + n_groups, std::greater<>());
-    return maxima[k_ - 1];
+    return kth_largest(maxima, n_groups, k_);
   }
 
   const Index n_charts_, k_;
