@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fastatlas import ops, reference
-from fastatlas.checking import ParityReport, check_parity
 from fastatlas.geometry import Cover
 from fastatlas.layer import AtlasAutoencoder, AtlasLoss, AtlasOutput, OverlapTracker, Route, atlas_loss
 from fastatlas.models import (

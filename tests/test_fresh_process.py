@@ -24,7 +24,7 @@ PROGRAMS = {
     "assert (layer.decode(layer.encode(x, route.main), route.main) - x).abs().max() < 0.3",
     "save and load": "layer = fastatlas.AtlasAutoencoder(2, 8, 1, n_features=4, feature_k=2, "
     "track_overlap=True); layer.save_pretrained('a'); assert layer.from_pretrained('a').n_charts == 8; "
-    "import sys; assert 'sympy' not in sys.modules",
+    "import sys; assert not {'sympy', 'fastatlas.checking'} & set(sys.modules)",
     "the tracker": "t = fastatlas.OverlapTracker(2); t.update(x.softmax(1)); t.sync(); assert t.count == 300",
     "ops": "ours, plain = (m.gate(x, x[:9], None)[0] for m in (fastatlas.ops, fastatlas.reference)); "
     "assert torch.allclose(fastatlas.ops.overlap(ours), fastatlas.reference.overlap(plain))",
