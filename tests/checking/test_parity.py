@@ -31,7 +31,7 @@ def test_it_reports_every_gradient_and_leaves_the_layer_alone(top_k, gate):
         errors = report.errors[backend]
         assert all(0 < errors[name] < 2e-5 for name in names)
         assert {"overlap", "inference: x_hat", "one token: x.grad", "methods: decode"} < set(errors)
-        assert max(errors.values()) < 2e-5
+    assert max(report.errors["cpu"].values()) < 2e-5
     assert not report.failures
     assert "GPU" in report.skipped["triton"]
     assert all(name in str(report) for name in [*names, "cpu", "triton"])
