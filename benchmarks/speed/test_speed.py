@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pytest
@@ -92,6 +92,14 @@ def stop_after_a_fault(case: Case, contender: str, device: str, record: Record) 
         pytest.exit(f"\nFAILED {case.name}/{contender}: {fault}", returncode=1)
 
 
+def check_finite(results: Sequence[torch.Tensor], contender: str) -> None:
+    """A compiled peer can be wrong through no fault of ours, as one in bfloat16 is with torch 2.14 on AMX."""
+    is_finite = all(result.isfinite().all() for result in results)
+    if not is_finite and contenders.is_compiled(contender):
+        raise PeerSkipped("its compiled code gives NaN or infinity")
+    assert is_finite
+
+
 def first_measurement(call: Run, contender: str, device: str) -> timing.Measurement:
     """Warm up and measure, and make sure that the results are finite."""
     results: list[torch.Tensor] = []
@@ -102,7 +110,7 @@ def first_measurement(call: Run, contender: str, device: str) -> timing.Measurem
     # Ours compiles too, on a GPU.
     compiles = contenders.is_compiled(contender) or (contender == contenders.OURS and device != "cpu")
     first = timing.first_measurement(keep_results, torch.device(device), compiles=compiles)
-    assert all(result.isfinite().all() for result in results)
+    check_finite(results, contender)
     return first
 
 
@@ -111,7 +119,7 @@ def take_turn(benchmark: Any, case: Case, contender: str, turn: int, device: str
     if contender not in calls:
         call = calls[contender] = contenders.build(case, contender, device)
         if benchmark.disabled:
-            assert all(result.isfinite().all() for result in benchmark(call))
+            check_finite(benchmark(call), contender)
             return
         first = first_measurement(call, contender, device)
         benchmark.extra_info["peak_bytes"] = first.peak_bytes
