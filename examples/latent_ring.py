@@ -19,8 +19,8 @@ from torch import Tensor, nn
 import fastatlas
 from examples import photograph
 
-ANGLES = np.linspace(0, 270, 360)  # every other view is held out
-SIDE, STEPS, BATCH_ROWS, RATE = 16, 300, 128, 3e-3
+ANGLES = np.linspace(0, 270, 720)  # every other view is held out
+SIDE, STEPS, RATE = 16, 300, 3e-3
 N_THUMBNAILS = 7
 
 
@@ -30,13 +30,12 @@ def mlp(n_in: int, n_out: int) -> nn.Module:
 
 def train(autoencoder: nn.Sequential, views: Tensor, shape_weight: float) -> None:
     encoder, decoder = autoencoder
-    one_ring = fastatlas.ShapeLoss((1, 1))
+    one_ring = fastatlas.ShapeLoss((1, 1), n_clusters=128)  # many, so that the ends come close
     optimizer = torch.optim.Adam(autoencoder.parameters(), RATE, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
     for _ in range(STEPS):
-        x = views[torch.randint(len(views), (BATCH_ROWS,))]
-        z = encoder(x)
-        loss = nn.functional.mse_loss(decoder(z), x)
+        z = encoder(views)
+        loss = nn.functional.mse_loss(decoder(z), views)
         if shape_weight:
             loss = loss + shape_weight * one_ring(z)
         optimizer.zero_grad()
@@ -56,7 +55,7 @@ def draw(axes: Axes, name: str, autoencoder: nn.Sequential, views: Tensor, angle
     print(title)
 
     axes.scatter(*z.T, c=angles, cmap="viridis", s=25, linewidths=0)
-    for k in np.linspace(13, len(z) - 14, N_THUMBNAILS, dtype=int):
+    for k in np.linspace(25, len(z) - 26, N_THUMBNAILS, dtype=int):
         thumbnail = OffsetImage(np.asarray(photograph.view(angles[k], 40)))
         place = z[k] * (1 + 0.45 / np.linalg.norm(z[k]))
         axes.add_artist(AnnotationBbox(thumbnail, tuple(place), frameon=False))

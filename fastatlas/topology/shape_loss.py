@@ -21,9 +21,9 @@ from fastatlas.topology.persistence import FIELD
 from fastatlas.topology.summary import cluster_means, standardized
 
 # How many clusters stand for a batch. More see smaller gaps and holes, but each mean is noisier.
-_LEAST_CLUSTERS = 32
 _CLUSTERS_PER_PIECE_OR_LOOP = 8
-_MOST_PIECES_AND_LOOPS = 16  # together. Their 128 clusters take tens of milliseconds a call.
+_MOST_CLUSTERS = 128  # the barcode of more would take too long for each training step
+_MOST_PIECES_AND_LOOPS = _MOST_CLUSTERS // _CLUSTERS_PER_PIECE_OR_LOOP  # together
 
 # What sampling alone leaves, as multiples of the clusters' spacing. It costs nothing.
 # Less pulls the rows together for longer, and more leaves wider gaps and holes.
@@ -56,6 +56,8 @@ class ShapeLoss(nn.Module):
 
     Args:
         betti: (b0, b1), with b0 at least 1, and b0 + b1 at most 16.
+        n_clusters: how many k-means clusters stand for a batch, up to 128. More close narrower gaps, but need
+            more rows and time. It is raised to 8 for each piece and loop.
 
     Example:
         >>> angles = torch.linspace(0, 2 * torch.pi, 256)
@@ -66,12 +68,16 @@ class ShapeLoss(nn.Module):
         True
     """
 
-    def __init__(self, betti: Sequence[int]) -> None:
+    def __init__(self, betti: Sequence[int], *, n_clusters: int = 32) -> None:
         super().__init__()
         self.betti = _checked_betti(betti)
+        _checks.positive_int("n_clusters", n_clusters)
+        if n_clusters > _MOST_CLUSTERS:
+            raise ValueError(f"n_clusters must be at most {_MOST_CLUSTERS}, got {n_clusters}")
+        self.n_clusters = max(n_clusters, _CLUSTERS_PER_PIECE_OR_LOOP * sum(self.betti))
 
     def extra_repr(self) -> str:
-        return f"betti={self.betti}"
+        return f"betti={self.betti}, n_clusters={self.n_clusters}"
 
     def forward(self, z: Tensor) -> Tensor:
         """Measure how far a batch is from the shape.
@@ -89,9 +95,8 @@ class ShapeLoss(nn.Module):
         if (rows == rows[0]).all():
             return _COLLAPSED + (0 * rows).sum()  # with a gradient of zero, so that `backward` works
 
-        n_clusters = max(_LEAST_CLUSTERS, _CLUSTERS_PER_PIECE_OR_LOOP * sum(self.betti))
         with without_autocast(z.device), without_tf32():
-            points = cluster_means(standardized(rows), min(n_clusters, len(rows)))
+            points = cluster_means(standardized(rows), min(self.n_clusters, len(rows)))
             return _cost(_barcode(points.cpu()), *self.betti).to(z.device)
 
 

@@ -87,6 +87,19 @@ def test_autocast_changes_nothing_and_no_random_number_is_drawn():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_more_clusters_see_a_narrower_gap():
+    angles = torch.linspace(0, 0.985 * 2 * torch.pi, 2048)
+    nearly_a_ring = torch.stack([angles.cos(), angles.sin()], dim=1)
+    assert ShapeLoss((1, 1))(nearly_a_ring) == 0
+    assert ShapeLoss((1, 1), n_clusters=128)(nearly_a_ring) > 0.03
+
+
+@pytest.mark.parametrize("n_clusters", [0, 2.5, 129])
+def test_a_bad_number_of_clusters_is_refused(n_clusters):
+    with pytest.raises((TypeError, ValueError), match="n_clusters"):
+        ShapeLoss((1, 1), n_clusters=n_clusters)
+
+
 @pytest.mark.parametrize("betti", [1, (1,), (1, 0, 0), (0, 1), (1, -1), (1.5, 0), (9, 8)])
 def test_bad_betti_numbers_are_refused(betti):
     with pytest.raises((TypeError, ValueError), match="betti"):
