@@ -1,6 +1,7 @@
 """The speed suite's own honesty: peers compute what we compute, and a slowdown is caught."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -179,7 +180,10 @@ def test_a_whole_run_fills_the_docs_in_the_suites_order(tmp_path):
 
 def run_suite(*options):
     command = [sys.executable, "-m", "pytest", "benchmarks", "-p", "no:cacheprovider", "-q", *options]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # pytest-benchmark turns itself off where it finds xdist's variables.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    environment["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
 

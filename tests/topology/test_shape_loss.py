@@ -127,5 +127,7 @@ def test_it_reshapes_an_autoencoders_latent_space(name):
     assert model.judged().betti != task.betti
     model.fit(shaping.SHAPING_STEPS, shaping.WEIGHT)
     verdict = model.judged()
-    assert verdict.betti == task.betti
+    assert verdict.betti[0] == task.betti[0]
+    # Loops are judged by how long they last: one of sampling's brief ones may happen to span the radius.
+    assert verdict.loop > 0.5 if task.betti[1] else verdict.loop < shaping.RADIUS
     assert verdict.unexplained_variance < 0.01
