@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from fastatlas.models._modules import ancestors, split_output
-from fastatlas.models.channels.checking import refuse_map
+from fastatlas.models.channels.checking import expect_calls_of, refuse_map
 from fastatlas.models.hooks.block import Block
 from fastatlas.models.hooks.interception import Method, Wrapper
 from fastatlas.models.hooks.recomputation import set_even_in_checkpoint
@@ -154,6 +154,7 @@ class Follower:
 
     def wrappers(self, level: Level, target: Target | None, is_root: bool) -> dict[str, Wrapper]:
         """The wrappers for one module on the way down, by the names of its methods."""
+        expect_calls_of(level.module)
         generation_wrappers = self.generations.wrappers(level.module)
         forward = functools.partial(self._forward, level, target, is_root, bool(generation_wrappers))
         return {"forward": forward, **generation_wrappers}

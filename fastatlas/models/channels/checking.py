@@ -20,6 +20,15 @@ _NORMS_OF_MAPS = (nn.modules.batchnorm._NormBase, nn.GroupNorm)
 # It is kept for each number of dimensions, since a model may use one ReLU for both maps and rows.
 _FOUND: weakref.WeakKeyDictionary[nn.Module, dict[int, int | None]] = weakref.WeakKeyDictionary()
 
+# The modules that are being followed, by their ids. In torch 2.11, compiled code cannot pass a module itself
+# to a function that is `constant_when_compiled`.
+_BY_ID: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+
+
+def expect_calls_of(module: nn.Module) -> None:
+    """Call this for each module on the way to one that `refuse_map` will be asked about."""
+    _BY_ID[id(module)] = module
+
 
 def check_channel_dim(channel_dim: object) -> int | None:
     """The argument as a plain int, or None."""
@@ -34,7 +43,7 @@ def refuse_map(module: nn.Module, label: str, call: Call, output: Tensor) -> Non
     """Raise ValueError if the module's `output` has its channels in another dimension than the last."""
     if output.ndim < 3:
         return
-    is_known, channel_dim = _found_earlier(module, output.ndim)
+    is_known, channel_dim = _found_earlier(id(module), output.ndim)
     if not is_known and torch.compiler.is_compiling():  # which cannot trace a trial
         channel_dim = _by_order_of_modules(module, call, output)
     elif not is_known:
@@ -56,9 +65,9 @@ def pass_channel_dim(channel_dim: int) -> str:
 
 
 @constant_when_compiled  # otherwise an eager call, which adds a finding, would cause a recompilation
-def _found_earlier(module: nn.Module, ndim: int) -> tuple[bool, int | None]:
+def _found_earlier(module_id: int, ndim: int) -> tuple[bool, int | None]:
     """Whether we have looked at such an output of this module, and if so what we found."""
-    found = _FOUND.get(module, {})
+    found = _FOUND.get(_BY_ID[module_id], {})
     return ndim in found, found.get(ndim)
 
 
@@ -84,15 +93,15 @@ def _by_trial(module: nn.Module, call: Call, output: Tensor) -> int | None:
 
 def _by_order_of_modules(module: nn.Module, call: Call, output: Tensor) -> int | None:
     """With no trial to go by: it is a map if the last module with weights makes maps of its shape."""
-    n_channels, ndim = _last_map_before(call.outermost.level.module, module)
+    n_channels, ndim = _last_map_before(id(call.outermost.level.module), id(module))
     is_map = n_channels is not None and ndim in (None, output.ndim) and output.shape[1] == n_channels
     return 1 if is_map else None
 
 
 @constant_when_compiled
-def _last_map_before(model: nn.Module, module: nn.Module) -> tuple[int | None, int | None]:
-    """The channels and the number of dimensions that the last weights up to `module` give, where known."""
-    modules, inside = list(model.modules()), set(module.modules())
+def _last_map_before(model_id: int, module_id: int) -> tuple[int | None, int | None]:
+    """The channels and the number of dimensions that the last weights up to a module give, where known."""
+    modules, inside = list(_BY_ID[model_id].modules()), set(_BY_ID[module_id].modules())
     end = max((index for index, inner in enumerate(modules) if inner in inside), default=-1)
     layers = [inner for inner in modules if isinstance(inner, AtlasAutoencoder)]
     in_a_layer = {inner for layer in layers for inner in layer.modules()}  # a layer keeps its input's shape
