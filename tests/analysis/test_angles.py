@@ -9,7 +9,7 @@ from scipy import sparse, stats
 
 from examples.angle_errors import angle_errors
 from fastatlas import AtlasAutoencoder, Nerve, circular_coordinates, fit, orientable, read_topology
-from fastatlas.analysis import forms
+from fastatlas.analysis.shape import forms
 from tests.analysis.helpers import atlas, ring, shape_atlas
 
 TURNS = np.random.default_rng(0).uniform(0, 2 * np.pi, (6000, 2))

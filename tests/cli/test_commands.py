@@ -107,7 +107,7 @@ def test_a_shape_with_no_loop_leaves_no_earlier_angles(tmp_path):
 
 @pytest.mark.slow
 def test_too_many_loops_for_angles_do_not_cost_the_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastatlas.analysis.angles.MAX_LOOPS", 0)
+    monkeypatch.setattr("fastatlas.analysis.shape.angles.MAX_LOOPS", 0)
     assert "Note: no angles: angles are limited" in fit(tmp_path, "--out", tmp_path).stderr
     assert (tmp_path / "summary.json").exists() and not list(tmp_path.glob("*angles*"))
 

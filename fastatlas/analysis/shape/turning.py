@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fastatlas.analysis import forms
+from fastatlas.analysis.shape import forms
 from fastatlas.topology.nerve import Nerve
 from fastatlas.topology.persistence import Floats, Integers
 

@@ -10,9 +10,9 @@ from scipy.sparse import csgraph
 from scipy.special import ndtr
 from torch import Tensor
 
-from fastatlas.analysis import pairing
+from fastatlas.analysis.shape import pairing
 from fastatlas.analysis.rows import Rows, blocks, flattened, inspecting
-from fastatlas.analysis.turning import Turning, find_turning, lengths_along
+from fastatlas.analysis.shape.turning import Turning, find_turning, lengths_along
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.ops import _frame
 from fastatlas.topology.persistence import Floats

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from scipy.sparse import block_array, csgraph
 
-from fastatlas.analysis import pairing
+from fastatlas.analysis.shape import pairing
 from fastatlas.analysis.rows import inspecting
 from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder
