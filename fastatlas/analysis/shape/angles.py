@@ -10,8 +10,8 @@ from scipy.sparse import csgraph
 from scipy.special import ndtr
 from torch import Tensor
 
-from fastatlas.analysis.shape import pairing
 from fastatlas.analysis.rows import Rows, blocks, flattened, inspecting
+from fastatlas.analysis.shape import pairing
 from fastatlas.analysis.shape.turning import Turning, find_turning, lengths_along
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.ops import _frame

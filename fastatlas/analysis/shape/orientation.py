@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from scipy.sparse import block_array, csgraph
 
-from fastatlas.analysis.shape import pairing
 from fastatlas.analysis.rows import inspecting
+from fastatlas.analysis.shape import pairing
 from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.topology.persistence import Floats, Integers

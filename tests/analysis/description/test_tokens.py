@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from torch import nn
 
 from fastatlas import AtlasAutoencoder, cache_activations, describe
-from fastatlas.analysis.token_labels import TokenLabels
+from fastatlas.analysis.description.token_labels import TokenLabels
 
 
 def byte_level():

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fastatlas import cache_activations, describe, read_topology
-from fastatlas.analysis import tallies
+from fastatlas.analysis.description import tallies
 from tests.layer.helpers import CHARTS, DIM, formula, make, overlap_of, routing, rows
 
 WORDS = ["</script>", "<b>", "&amp;", "\n", "שלום", "<!--", "$data", '"\\', "\u202e", "\ud800", " cat", "😀"]

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterable
 
-from fastatlas.analysis.token_labels import BROKEN_CHARACTER, Tokenizer, TokenLabels
+from fastatlas.analysis.description.token_labels import BROKEN_CHARACTER, Tokenizer, TokenLabels
 from fastatlas.models.cache import ActivationCache
 
 _BEFORE, _AFTER = 12, 4  # tokens of context

@@ -8,11 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastatlas.analysis.description import Description, Entry, Example
+from fastatlas.analysis.description.results import Description, Entry, Example
+from fastatlas.analysis.description.tallies import Best, Commonest
+from fastatlas.analysis.description.texts import Texts
+from fastatlas.analysis.description.token_labels import Tokenizer
 from fastatlas.analysis.rows import check_layer, inspecting
-from fastatlas.analysis.tallies import Best, Commonest
-from fastatlas.analysis.texts import Texts
-from fastatlas.analysis.token_labels import Tokenizer
 from fastatlas.geometry import row_blocks
 from fastatlas.layer import AtlasAutoencoder, OverlapTracker
 from fastatlas.models.cache import ActivationCache

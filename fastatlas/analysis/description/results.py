@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fastatlas.analysis import page
+from fastatlas.analysis.description import page
 
 _DRAWN_AXES = 4
 _LEVELS = 99  # of a drawn coordinate: finer ones only make the page larger
