@@ -1,7 +1,6 @@
-"""Writes the table of `fastatlas/ops/dispatch.py` into docs/ops.md: `python -m benchmarks.dispatch_table`."""
+"""Writes the table of `fastatlas/ops/dispatch.py` into the manual: `python -m benchmarks.dispatch_table`."""
 
 from benchmarks import docs
-from benchmarks.machine import ROOT
 from fastatlas.ops.dispatch import RULES
 
 
@@ -10,4 +9,4 @@ def markdown() -> str:
 
 
 if __name__ == "__main__":
-    docs.replace_section(ROOT / "docs/ops.md", "dispatch", markdown())
+    docs.replace_section("dispatch", markdown())

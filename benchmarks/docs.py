@@ -1,7 +1,9 @@
-"""Writes recorded results into the docs."""
+"""Writes recorded results into the README and the manual."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from benchmarks.machine import ROOT
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -9,11 +11,22 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def replace_section(path: Path | str, name: str, markdown: str) -> None:
-    """Replace what stands between `<!-- name -->` and `<!-- /name -->`."""
+def page_with(name: str, root: Path = ROOT) -> Path:
+    """The one page that has a section between `<!-- name -->` and `<!-- /name -->`."""
+    found = []
+    for page in (root / "README.md", *root.glob("docs/**/*.md")):
+        after_start = page.read_text(encoding="utf-8").partition(f"<!-- {name} -->")[2]
+        if f"<!-- /{name} -->" in after_start:
+            found.append(page)
+    if len(found) != 1:
+        raise ValueError(f"one page must have <!-- {name} --> and then <!-- /{name} -->, but {found} do")
+    return found[0]
+
+
+def replace_section(name: str, markdown: str, root: Path = ROOT) -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- /name -->`, on whichever page that is."""
+    page = page_with(name, root)
     start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, _, rest = Path(path).read_text(encoding="utf-8").partition(start)
-    _, found, after = rest.partition(end)
-    if not found:
-        raise ValueError(f"{path} has no section between {start} and {end}")
-    Path(path).write_text(f"{before}{start}\n{markdown.strip()}\n{end}{after}", encoding="utf-8")
+    before, _, rest = page.read_text(encoding="utf-8").partition(start)
+    after = rest.partition(end)[2]
+    page.write_text(f"{before}{start}\n{markdown.strip()}\n{end}{after}", encoding="utf-8")

@@ -10,6 +10,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
+from benchmarks import docs
 from benchmarks.machine import ROOT
 from benchmarks.speed import contenders, report
 from benchmarks.speed.__main__ import main
@@ -172,7 +173,7 @@ def test_a_whole_run_fills_the_docs_in_the_suites_order(tmp_path):
     shutil.copytree(ROOT / "docs", tmp_path / "docs")
     shutil.copy(ROOT / "README.md", tmp_path)
     report.write_docs([whole_run(2)], tmp_path)
-    readme, page = ((tmp_path / name).read_text("utf-8") for name in ("README.md", "docs/performance.md"))
+    readme, page = (docs.page_with(name, tmp_path).read_text("utf-8") for name in ("headline-speed", "speed"))
     assert readme.index("| wide |") < readme.index("| curved | 2048, 768, 32, 16, hidden 32 |")
     assert "top 32 of 16384 features |" + " **0.50x** |" * 4 in readme
     assert "| layer-routed-16384-bfloat16/step |" in page and "| overlap-128/step |" in page

@@ -99,7 +99,7 @@ def main() -> None:
         "distilgpt2": on_distilgpt2(),
     }
     (machine.RESULTS / "curved-charts.json").write_text(json.dumps(result) + "\n")
-    docs.replace_section(machine.ROOT / "docs" / "layer.md", "curved-charts", markdown(result))
+    docs.replace_section("curved-charts", markdown(result))
     print(markdown(result))
 
 

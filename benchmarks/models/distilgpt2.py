@@ -98,7 +98,7 @@ def main() -> None:
         result["atlases"].append(measure(experiment, *size))
         print(result["atlases"][-1], flush=True)
         (machine.RESULTS / "distilgpt2.json").write_text(json.dumps(result, indent=1) + "\n")
-        docs.replace_section(machine.ROOT / "docs" / "large-models.md", "distilgpt2", markdown(result))
+        docs.replace_section("distilgpt2", markdown(result))
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def main() -> None:
     )
     record = json.dumps({"machine": where, "seconds": seconds}, indent=1)
     (machine.RESULTS / "feature-step.json").write_text(record + "\n")
-    docs.replace_section(machine.ROOT / "docs" / "features.md", "feature-step", markdown)
+    docs.replace_section("feature-step", markdown)
     print(markdown)
 
 

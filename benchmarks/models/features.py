@@ -145,7 +145,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         result = measure(parser.parse_args().activations or Path(temporary))
     (machine.RESULTS / "features.json").write_text(json.dumps(result, indent=1) + "\n")
-    docs.replace_section(machine.ROOT / "docs" / "features.md", "fidelity", markdown(result))
+    docs.replace_section("fidelity", markdown(result))
     print(markdown(result))
 
 

@@ -72,7 +72,7 @@ def main() -> None:
         f"torch {where['torch']}."
     )
     print(text)
-    docs.replace_section(machine.ROOT / "docs" / "performance.md", "generation", text)
+    docs.replace_section("generation", text)
 
 
 if __name__ == "__main__":

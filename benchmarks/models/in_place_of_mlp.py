@@ -152,7 +152,7 @@ def markdown(result: dict[str, Any]) -> str:
 def main() -> None:
     result = {"machine": machine.describe(), "runs": {name: measure(name) for name in CONTENDERS}}
     (machine.RESULTS / "in-place-of-mlp.json").write_text(json.dumps(result) + "\n")
-    docs.replace_section(machine.ROOT / "docs" / "layer.md", "in-place-of-mlp", markdown(result))
+    docs.replace_section("in-place-of-mlp", markdown(result))
     print(markdown(result))
 
 

@@ -101,7 +101,7 @@ def main() -> None:
         f"torch {where['torch']}."
     )
     print(text)
-    docs.replace_section(machine.ROOT / "docs" / "large-models.md", "no-mask", text)
+    docs.replace_section("no-mask", text)
 
 
 if __name__ == "__main__":

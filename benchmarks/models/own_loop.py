@@ -91,7 +91,7 @@ def main() -> None:
         "torus": [torus_readings(seed) for seed in SEEDS],
     }
     (machine.RESULTS / "own-loop.json").write_text(json.dumps(result) + "\n")
-    docs.replace_section(machine.ROOT / "docs" / "layer.md", "own-loop", markdown(result))
+    docs.replace_section("own-loop", markdown(result))
     print(markdown(result))
 
 

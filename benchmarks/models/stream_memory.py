@@ -63,7 +63,7 @@ def main() -> None:
     )
     text = f"{table}\n\nMeasured on {where['hardware']}, threads: {where['threads']}, torch {where['torch']}."
     print(text)
-    docs.replace_section(machine.ROOT / "docs" / "training.md", "stream-memory", text)
+    docs.replace_section("stream-memory", text)
 
 
 if __name__ == "__main__":

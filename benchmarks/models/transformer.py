@@ -133,7 +133,7 @@ def main() -> None:
     path.write_text(json.dumps(result, indent=1) + "\n")
     print(text := markdown(runs, where))
     if device == "cpu":
-        docs.replace_section(machine.ROOT / "docs" / "large-models.md", "transformer", text)
+        docs.replace_section("transformer", text)
 
 
 if __name__ == "__main__":

@@ -182,7 +182,7 @@ def _draw(records: list[Record], path: Path) -> None:
 
 
 def _sections(record: Record) -> Iterator[str]:
-    """A record's part of docs/performance.md."""
+    """A record's part of the page on speed."""
     yield _heading(record)
     for dtype in _DTYPES:
         if layers := [result for result in _layers(record) if result.case.dtype == dtype]:
@@ -197,6 +197,6 @@ def write_docs(records: list[Record], root: Path = machine.ROOT) -> None:
     """Rewrite the tables and the chart in the checkout at `root`."""
     sections = [section for record in records for section in _sections(record)]
     headlines = [f"{_about(record)}:\n\n{headline_table(record)}" for record in records]
-    docs.replace_section(root / "docs" / "performance.md", "speed", "\n\n".join(sections))
-    docs.replace_section(root / "README.md", "speed", "\n\n".join(headlines))
+    docs.replace_section("speed", "\n\n".join(sections), root)
+    docs.replace_section("headline-speed", "\n\n".join(headlines), root)
     _draw(records, root / "docs" / "images" / "speed.png")

@@ -30,4 +30,4 @@ def publish(name: str, markdown: str, folder: Path) -> None:
     )
     print(markdown)
     if folder.resolve() == machine.RESULTS.resolve():
-        docs.replace_section(machine.ROOT / "docs" / "accuracy.md", name, markdown)
+        docs.replace_section(name, markdown)

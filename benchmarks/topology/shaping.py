@@ -156,7 +156,7 @@ def main() -> None:
     results = {name: [measure(task, seed) for seed in SEEDS] for name, task in TASKS.items()}
     record: dict[str, Any] = {"machine": machine.describe(), "fields": Verdict._fields, "results": results}
     (machine.RESULTS / "shaping.json").write_text(json.dumps(record) + "\n")
-    docs.replace_section(machine.ROOT / "docs" / "shaping.md", "shaping", markdown(results))
+    docs.replace_section("shaping", markdown(results))
     print(markdown(results))
 
 

@@ -1,14 +1,12 @@
 """The way from `layer(x)` to a kernel: that the table tells the truth, and that the way stays short."""
 
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks import dispatch_table
-from benchmarks.machine import ROOT
+from benchmarks import dispatch_table, docs
 from fastatlas import AtlasAutoencoder, atlas_loss
 from fastatlas.cli import main
 from fastatlas.ops import dispatch
@@ -110,7 +108,7 @@ def test_only_auto_gives_a_large_linear_mix_to_two_matmuls(launched, n_rows, bac
 
 
 def test_the_docs_and_the_command_show_the_table():
-    page = Path(ROOT, "docs/ops.md").read_text(encoding="utf-8")
+    page = docs.page_with("dispatch").read_text(encoding="utf-8")
     assert dispatch_table.markdown() in page, "run python -m benchmarks.dispatch_table"
     printed = " ".join(CliRunner().invoke(main, ["info"]).output.split())
     assert all(rule.when in printed and rule.why in printed for rule in dispatch.RULES)
