@@ -28,24 +28,34 @@ def _chart_numbers(charts: ArrayLike, n_charts: int) -> NDArray[np.int64]:
 
 
 class Nerve:
-    """The nerve of an atlas with overlaps `W` [m, m], at the threshold `tau` in (0, 1).
+    """The graph of which charts overlap, with its triangles filled in. It has the shape of the data.
 
-    All m charts are vertices, dead ones included. Charts i and j share an edge when `W[i, j] > tau`, and
-    three charts span a triangle when their three edges exist.
+    Each of the m charts is a vertex. Charts i and j share an edge when `W[i, j] > tau`. Three charts span a
+    triangle when their three edges exist. Below, E is the number of edges and T that of triangles.
+
+    A chart that no row uses is a vertex too, and so counts as a piece. Leave such charts out with `charts`.
+    To have the threshold chosen for you, use `read_topology`.
 
     Args:
-        W: the overlaps, as from `layer.overlap.compute()`.
-        tau: the threshold.
-        charts: if given, only these are vertices. Edges, triangles and loops keep their numbers in W.
+        W: the overlap matrix `[m, m]`, as from `layer.overlap.compute()`. It may be a tensor or an array.
+        tau: the threshold, strictly between 0 and 1. A higher one gives a smaller nerve. An overlap that
+            equals it, in W's own precision, is no edge.
+        charts: if given, only these charts are vertices. They keep the numbers that they have in W.
 
     Attributes:
-        charts: the vertices' chart numbers, ascending. They order the columns of B1.
+        charts: the vertices' chart numbers, in ascending order.
         tau: the threshold.
-        edges: [E, 2] chart numbers, each row ascending, the rows sorted.
+        edges: an array `[E, 2]` of chart numbers. Each row is in ascending order, and the rows are sorted.
+
+    Raises:
+        ValueError: if W is not square, finite, non-negative and symmetric. It names the first bad entry.
 
     Example:
-        >>> neighbours = torch.eye(12).roll(1, 0) + torch.eye(12).roll(-1, 0)  # twelve charts in a ring
-        >>> Nerve(torch.eye(12) + 0.05 * neighbours, tau=0.01).betti()
+        >>> ring = torch.eye(4).roll(1, 0) + torch.eye(4).roll(-1, 0)  # each chart has two neighbours
+        >>> nerve = fastatlas.Nerve(0.1 * ring, tau=0.01)
+        >>> nerve.edges.tolist()
+        [[0, 1], [0, 3], [1, 2], [2, 3]]
+        >>> nerve.betti()
         (1, 1)
     """
 
@@ -66,7 +76,18 @@ class Nerve:
 
     @cached_property
     def triangles(self) -> NDArray[np.int64]:
-        """[T, 3] chart numbers, each row ascending, the rows sorted. At most 5 million."""
+        """The triples of charts that all overlap one another.
+
+        Returns:
+            An array `[T, 3]` of chart numbers. Each row is in ascending order, and the rows are sorted.
+
+        Raises:
+            ValueError: if there are more than 5,000,000 triangles.
+
+        Example:
+            >>> fastatlas.Nerve(torch.full((3, 3), 0.1), tau=0.01).triangles.tolist()
+            [[0, 1, 2]]
+        """
         blocks = [np.empty((0, 3), dtype=np.int64)]
         count = 0
         for i, row in enumerate(self._joined):
@@ -82,10 +103,27 @@ class Nerve:
         return self.charts[np.concatenate(blocks)]
 
     def boundary(self, k: int) -> csr_array:
-        """B1 [E, m] or B2 [T, E], in float64.
+        """Build a boundary matrix, which gives the ends of each edge or the sides of each triangle.
 
-        Row (i, j) of B1 has -1 at i and +1 at j. Row (i, j, k) of B2 has +1 at the edge (i, j), -1 at
-        (i, k) and +1 at (j, k).
+        B1 has a row for each of `edges`, and a column for each of `charts`. The row of the edge (a, b) has -1
+        at a and +1 at b.
+
+        B2 has a row for each of `triangles`, and a column for each of `edges`. The row of the triangle
+        (a, b, c) has +1 at (a, b), -1 at (a, c) and +1 at (b, c).
+
+        Args:
+            k: 1 for B1, or 2 for B2.
+
+        Returns:
+            A sparse float64 array. B1 is `[E, m]`, and B2 is `[T, E]`.
+
+        Raises:
+            ValueError: if k is 2 and there are more than 5,000,000 triangles.
+
+        Example:
+            >>> triangle = fastatlas.Nerve(torch.full((3, 3), 0.1), tau=0.01)
+            >>> triangle.boundary(2).toarray().tolist()
+            [[1.0, -1.0, 1.0]]
         """
         if k == 1:
             faces, signs, width = self._ends, [-1.0, 1.0], len(self.charts)
@@ -100,7 +138,23 @@ class Nerve:
         return csr_array((np.tile(signs, len(faces)), faces.flatten(), starts), shape=(len(faces), width))
 
     def laplacian(self, k: int) -> csr_array:
-        """L0 = B1^T B1 [m, m] or L1 = B1 B1^T + B2^T B2 [E, E], in float64. Its nullity is b_k."""
+        """Build a Hodge Laplacian. Its null space has one dimension for each piece (L0) or each loop (L1).
+
+        Args:
+            k: 0 for `L0 = B1.T @ B1`, or 1 for `L1 = B1 @ B1.T + B2.T @ B2`. `boundary` defines B1 and B2.
+
+        Returns:
+            A sparse float64 array. L0 is `[m, m]`, and L1 is `[E, E]`.
+
+        Raises:
+            ValueError: if k is 1 and the nerve is too large. It may have 5,000,000 triangles, and the squares
+                of its vertices' degrees may add up to 50,000,000.
+
+        Example:
+            >>> edge = fastatlas.Nerve(torch.full((2, 2), 0.1), tau=0.01)
+            >>> edge.laplacian(0).toarray().tolist()
+            [[1.0, -1.0], [-1.0, 1.0]]
+        """
         if k not in (0, 1):
             raise ValueError(f"k must be 0 or 1 for a Laplacian, got {k!r}")
         B1 = self.boundary(1)
@@ -116,13 +170,42 @@ class Nerve:
         return csr_array(B1 @ B1.T + B2.T @ B2)
 
     def betti(self) -> tuple[int, int]:
-        """(b0, b1) over the reals, from integer arithmetic: no eigenvalue is compared with a threshold."""
+        """Count the nerve's connected pieces and its independent loops.
+
+        These are the Betti numbers over the reals. They come from exact integer arithmetic, so no tolerance
+        on an eigenvalue can change them.
+
+        Returns:
+            The pair (b0, b1), for b0 pieces and b1 loops.
+
+        Raises:
+            ValueError: if there are more than 1,000,000 edges, as among 1,415 charts that all overlap. Also
+                if the count takes more than 20,000,000 operations, as it can on a large random graph.
+
+        Example:
+            >>> fastatlas.Nerve(torch.eye(3), tau=0.01).betti()  # three charts that do not overlap
+            (3, 0)
+        """
         return self._homology.b0, self._homology.b1
 
     def loops(self) -> list[list[int]]:
-        """b1 short, independent loops, shortest first.
+        """Find a short path around each of the nerve's b1 independent loops.
 
-        Each lists its charts in order: neighbours in the list share an edge, as do the last and the first.
+        It looks for the paths with the fewest charts, and among those prefers large overlaps. So a path can
+        step over a chart whose two neighbours overlap. On a very large nerve, or with hundreds of loops, the
+        search stops early. The paths are then still independent, but may be longer than they need to be.
+
+        Returns:
+            A list of chart numbers for each loop, with the shortest list first. Neighbours in a list share an
+                edge, as do the last chart and the first.
+
+        Raises:
+            ValueError: if the nerve is too large for `betti`.
+
+        Example:
+            >>> ring = torch.eye(5).roll(1, 0) + torch.eye(5).roll(-1, 0)  # each chart has two neighbours
+            >>> fastatlas.Nerve(0.1 * ring, tau=0.01).loops()
+            [[0, 1, 2, 3, 4]]
         """
         return [
             self.charts[loop].tolist() for loop in short_loops(self._homology, self._ends, self._overlaps)

@@ -1,4 +1,4 @@
-"""A loss that pulls a batch of rows towards given numbers of pieces and loops.
+"""A loss that trains a batch of rows towards given numbers of pieces and loops.
 
 Join every two points that are closer than some distance, and fill in the triangles. As that distance grows,
 pieces merge, and loops are born and later filled in. This is the Vietoris-Rips filtration. Each such event
@@ -26,11 +26,11 @@ _MOST_CLUSTERS = 128  # the barcode of more would take too long for each trainin
 _MOST_PIECES_AND_LOOPS = _MOST_CLUSTERS // _CLUSTERS_PER_PIECE_OR_LOOP  # together
 
 # What sampling alone leaves, as multiples of the clusters' spacing. It costs nothing.
-# Less pulls the rows together for longer, and more leaves wider gaps and holes.
+# Less moves the rows together for longer, and more leaves wider gaps and holes.
 _FREE_GAP = 1.5
 _FREE_LOOP = 0.4
 
-# The width that one wanted gap or loop is pulled to, in rms radii. Several share it, by a square root.
+# The width that one wanted gap or loop is trained to, in rms radii. Several share it, by a square root.
 # More makes them clearer and distorts the rows more. The most that can be had is 1.41 and 1.73.
 _WANTED_GAP = 1.0
 _WANTED_LOOP = 1.5
@@ -47,25 +47,30 @@ class _Barcode(NamedTuple):
 
 
 class ShapeLoss(nn.Module):
-    """A loss that pulls a batch of rows towards b0 connected pieces and b1 loops, whatever their scale.
+    """A loss that trains a network's activations to form b0 connected pieces with b1 loops.
 
-    It widens the gaps and loops that are wanted, and narrows all others. It has no parameters and no state.
-    Add it to a loss that keeps the rows informative, such as a reconstruction error, with a weight near 0.1.
+    It widens the gaps and loops that you ask for, and narrows all others. The rows' scale, place and rotation
+    do not matter. It has no parameters and no state.
 
-    The barcode is computed on the CPU, so a call waits for the rows' device.
+    Add it to a loss that keeps the rows informative, such as a reconstruction error. A weight of 0.1 suits a
+    main loss that starts near 1. It closes a gap or a hole more easily than it opens one. Rows that have no
+    loop at any distance, as on a straight line, get no gradient towards one.
+
+    It computes on the CPU and waits for the rows' device, so keep it outside compiled code and CUDA graphs.
+    Under DDP, each rank shapes its own batch.
 
     Args:
-        betti: (b0, b1), with b0 at least 1, and b0 + b1 at most 16.
-        n_clusters: how many k-means clusters stand for a batch, up to 128. More close narrower gaps, but need
-            more rows and time. It is raised to 8 for each piece and loop.
+        betti: the pair (b0, b1). b0 is at least 1, and b0 + b1 is at most 16.
+        n_clusters: the loss sees a batch as the means of this many k-means clusters, at most 128. Gaps and
+            holes that are narrower than the clusters' spacing remain. More clusters close narrower ones, but
+            need more rows and time. It is raised to 8 for each piece and each loop.
 
     Example:
         >>> angles = torch.linspace(0, 2 * torch.pi, 256)
         >>> ring = torch.stack([angles.cos(), angles.sin()], dim=1)
-        >>> float(ShapeLoss((1, 1))(ring))
+        >>> one_loop = fastatlas.ShapeLoss((1, 1))
+        >>> float(one_loop(ring))
         0.0
-        >>> bool(ShapeLoss((1, 0))(ring) > 1)
-        True
     """
 
     def __init__(self, betti: Sequence[int], *, n_clusters: int = 32) -> None:
@@ -83,13 +88,21 @@ class ShapeLoss(nn.Module):
         """Measure how far a batch is from the shape.
 
         Args:
-            z: the rows, [..., D]. All leading dimensions together form one batch, best of 128 rows or more.
+            z: the rows, `[..., D]`. All leading dimensions together form one batch. Give 128 rows or more,
+                from all over the data, and leave padding out.
 
         Returns:
             A scalar on z's device, in at least float32. It is 0 if the rows clearly have the shape.
 
         Raises:
             ValueError: if z is empty, or holds NaN or infinity.
+
+        Example:
+            >>> angles = torch.linspace(0, 2 * torch.pi, 256)
+            >>> ring = torch.stack([angles.cos(), angles.sin()], dim=1)
+            >>> no_loop = fastatlas.ShapeLoss((1, 0))
+            >>> bool(no_loop(ring) > 1)
+            True
         """
         rows = _checked_rows(z)
         if (rows == rows[0]).all():

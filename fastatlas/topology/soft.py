@@ -1,9 +1,11 @@
 """Betti numbers that gradients pass through.
 
-As tau falls, each piece or loop of the nerve is born at one overlap and dies at another, so b_k(tau) is a sum
-of steps, one up and one down for each bar of the barcode. Here every step becomes a sigmoid in log tau. A
-smoothed count of a Laplacian's small eigenvalues would also be differentiable, but its threshold drifts from
-tau and its bias grows with m; this count has neither flaw.
+As the threshold tau falls, each piece or loop of the nerve appears at one overlap and ends at another. So a
+Betti number is a sum of steps in tau: one up and one down for each piece or loop. Here every step becomes a
+sigmoid in log tau.
+
+A smoothed count of a Laplacian's small eigenvalues would also be differentiable. But its threshold drifts
+from tau, and its bias grows with the number of charts. This count has neither flaw.
 """
 
 import math
@@ -40,26 +42,39 @@ def _changes(ranks: coo_matrix, n_ranks: int) -> NDArray[np.float64]:
 
 
 def soft_betti(W: Tensor, tau: float, *, temperature: float) -> Tensor:
-    """A differentiable (b0, b1) of `Nerve(W, tau)`.
+    """Count the pieces and loops of `Nerve(W, tau)` smoothly, so that a loss on the counts can train a gate.
 
-    It is the mean of `Nerve(W, tau * exp(temperature * z)).betti()` over a standard logistic z, so an edge
-    counts half at `w == tau`, and the result tends to the integers as `temperature` falls. The gradient
-    reaches the overlaps at which a piece or a loop is born or dies; equal overlaps share it.
+    A piece or loop that appears at the overlap a and ends at the overlap b counts
+    `sigmoid(log(a / tau) / temperature) - sigmoid(log(b / tau) / temperature)`. So an edge counts half at
+    `W[i, j] == tau`, and the result tends to the exact counts as the temperature falls. It equals the mean of
+    `Nerve(W, tau * exp(temperature * z)).betti()` over a standard logistic z.
 
-    The barcode is computed on the CPU, so this waits for W's device. Any W of up to 256 charts is accepted,
-    and a larger one while at most 32,768 pairs overlap by more than `tau * exp(-30 * temperature)`.
+    The gradient reaches the overlaps a and b, and equal overlaps share it. It fades a few temperatures away
+    from log tau. An overlap of exactly 0 has none, and b1 has none unless there is a loop at some threshold.
+
+    Training on it changes how the charts cover the data, and says nothing about the data's own shape.
+    Fractions can add up to your target, and an unused chart counts as a piece, so check the result with
+    `Nerve`. To reshape the rows themselves, use `ShapeLoss`.
+
+    It computes on the CPU and waits for W's device, so keep it outside compiled code and CUDA graphs.
 
     Args:
-        W: the overlaps [m, m], as from `ops.overlap`.
-        tau: the threshold, in (0, 1).
-        temperature: the width of each step, in log tau.
+        W: the overlap matrix `[m, m]` of m charts. Take it from `ops.overlap`, since a tracker's W carries no
+            gradient.
+        tau: the threshold, strictly between 0 and 1.
+        temperature: the width of each sigmoid, in log tau. It must be positive.
 
     Returns:
-        (b0, b1) as a tensor [2] on W's device, in at least float32.
+        A tensor `[2]` with the number of pieces b0 and the number of loops b1. It is on W's device, in at
+            least float32.
+
+    Raises:
+        ValueError: if more than 32,768 pairs of charts overlap by more than `tau * exp(-30 * temperature)`.
+            Any W of up to 256 charts is within that limit.
 
     Example:
-        >>> neighbours = torch.eye(12).roll(1, 0) + torch.eye(12).roll(-1, 0)  # twelve charts in a ring
-        >>> soft_betti(torch.eye(12) + 0.05 * neighbours, 0.001, temperature=0.1)
+        >>> ring = torch.eye(12).roll(1, 0) + torch.eye(12).roll(-1, 0)  # each chart has two neighbours
+        >>> fastatlas.soft_betti(0.05 * ring, tau=0.001, temperature=0.1)
         tensor([1., 1.])
     """
     _checks.floats("W", W)
