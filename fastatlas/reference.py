@@ -1,10 +1,10 @@
 """The method in plain PyTorch, written as its formulas: any device, any float dtype, any derivative.
 
-Shapes: x [..., D], alpha [..., m], enc_weight [m, d, D], enc_bias [m, d], dec_weight [m, D, d] and
-dec_bias [m, D]. Their twins in `fastatlas.ops` document the arguments, with examples.
+A row x has width D. There are m charts, each with codes of width d. Chart i has an encoder (We_i, be_i) and a
+decoder (Wd_i, bd_i). Each function has a fused twin of the same name in `fastatlas.ops`.
 
-The formulas make the large tensors that the kernels avoid, such as every chart's output [..., m, D]. So each
-goes through `in_blocks`, which gives the formula's own result, but computes it for a few rows at a time.
+The formulas make the large tensors that the kernels avoid, such as every chart's output `[..., m, D]`. So
+each goes through `in_blocks`, which gives the formula's own result, but computes it for a few rows at a time.
 """
 
 from typing import Any
@@ -56,7 +56,21 @@ def _trimmed(logits: Tensor) -> Tensor:
 def gate(
     x: Tensor, weight: Tensor, bias: Tensor | None, *, top_k: int | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """alpha = softmax(x @ weight.T + bias) and None; or that of the `top_k` largest, and their charts."""
+    """Weigh the charts for each row, `alpha = softmax(x @ weight.T + bias)`.
+
+    Args:
+        x: the rows, `[..., D]`.
+        weight: a row of weights for each chart, `[m, D]`.
+        bias: a bias for each chart, `[m]`, or None.
+        top_k: if given, take the softmax over only each row's k largest logits.
+
+    Returns:
+        alpha `[..., m]`, and None. With `top_k`, alpha `[..., k]` and the indices `[..., k]` of its charts.
+
+    Example:
+        >>> fastatlas.reference.gate(torch.tensor([[1.0, 1.0]]), torch.eye(2), None)
+        (tensor([[0.5000, 0.5000]]), None)
+    """
     _checks.gate(x, weight, bias, top_k)
     dtype = torch.promote_types(torch.promote_types(x.dtype, weight.dtype), torch.float32)
 
@@ -141,7 +155,29 @@ def atlas_mix(
     *,
     decoder_activation: str = "relu",
 ) -> Tensor:
-    """Pass x through every chart and mix the results by alpha."""
+    """Pass each row through every chart, and mix the outputs.
+
+    `x_hat = sum_i alpha_i y_i`, where `y_i = relu(Wd_i relu(We_i x + be_i) + bd_i)`.
+
+    Args:
+        x: the rows, `[..., D]`.
+        alpha: each row's weights on the charts, `[..., m]`.
+        enc_weight: We, `[m, d, D]`.
+        enc_bias: be, `[m, d]`.
+        dec_weight: Wd, `[m, D, d]`.
+        dec_bias: bd, `[m, D]`.
+        decoder_activation: "relu", or "identity" to leave out the decoders' ReLU.
+
+    Returns:
+        x_hat, `[..., D]`.
+
+    Example:
+        >>> encoders = torch.tensor([[[1.0, 0.0]], [[0.0, 1.0]]]), torch.zeros(2, 1)  # chart i keeps column i
+        >>> decoders = encoders[0].mT, torch.zeros(2, 2)
+        >>> x, alpha = torch.tensor([[2.0, 4.0]]), torch.tensor([[0.5, 0.5]])
+        >>> fastatlas.reference.atlas_mix(x, alpha, *encoders, *decoders)
+        tensor([[1., 2.]])
+    """
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     _checks.mix(x, alpha, None, weights, decoder_activation)
     return _mix(x, alpha, None, weights, decoder_activation, with_error=False)[0]
@@ -157,7 +193,27 @@ def atlas_mix_with_error(
     *,
     decoder_activation: str = "relu",
 ) -> tuple[Tensor, Tensor]:
-    """`atlas_mix`, and each row's chart error in at least float32."""
+    """Run `atlas_mix`, and also find each row's chart error, `sum_i alpha_i |y_i - x|^2`.
+
+    Args:
+        x: the rows, `[..., D]`.
+        alpha: each row's weights on the charts, `[..., m]`.
+        enc_weight: We, `[m, d, D]`.
+        enc_bias: be, `[m, d]`.
+        dec_weight: Wd, `[m, D, d]`.
+        dec_bias: bd, `[m, D]`.
+        decoder_activation: "relu", or "identity" to leave out the decoders' ReLU.
+
+    Returns:
+        x_hat `[..., D]`, and the chart error `[...]` in at least float32.
+
+    Example:
+        >>> encoders = torch.tensor([[[1.0, 0.0]], [[0.0, 1.0]]]), torch.zeros(2, 1)  # chart i keeps column i
+        >>> decoders = encoders[0].mT, torch.zeros(2, 2)
+        >>> x, alpha = torch.tensor([[2.0, 4.0]]), torch.tensor([[0.5, 0.5]])
+        >>> fastatlas.reference.atlas_mix_with_error(x, alpha, *encoders, *decoders)
+        (tensor([[1., 2.]]), tensor([10.]))
+    """
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     _checks.mix(x, alpha, None, weights, decoder_activation)
     return _mix(x, alpha, None, weights, decoder_activation, with_error=True)
@@ -174,7 +230,28 @@ def routed_mix(
     *,
     decoder_activation: str = "relu",
 ) -> Tensor:
-    """`atlas_mix` with weight alpha [..., k] on the charts [..., k] and zero on the others."""
+    """Run `atlas_mix` with weights on only k charts of each row, and zero on the others.
+
+    Args:
+        x: the rows, `[..., D]`.
+        alpha: each row's weights on its k charts, `[..., k]`.
+        charts: the indices of those charts, `[..., k]`.
+        enc_weight: We, `[m, d, D]`.
+        enc_bias: be, `[m, d]`.
+        dec_weight: Wd, `[m, D, d]`.
+        dec_bias: bd, `[m, D]`.
+        decoder_activation: "relu", or "identity" to leave out the decoders' ReLU.
+
+    Returns:
+        x_hat, `[..., D]`.
+
+    Example:
+        >>> encoders = torch.tensor([[[1.0, 0.0]], [[0.0, 1.0]]]), torch.zeros(2, 1)  # chart i keeps column i
+        >>> decoders = encoders[0].mT, torch.zeros(2, 2)
+        >>> x, alpha, charts = torch.tensor([[2.0, 4.0]]), torch.ones(1, 1), torch.tensor([[1]])
+        >>> fastatlas.reference.routed_mix(x, alpha, charts, *encoders, *decoders)
+        tensor([[0., 4.]])
+    """
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     _checks.tensor("charts", charts)
     _checks.mix(x, alpha, charts, weights, decoder_activation)
@@ -192,7 +269,28 @@ def routed_mix_with_error(
     *,
     decoder_activation: str = "relu",
 ) -> tuple[Tensor, Tensor]:
-    """`routed_mix`, and each row's chart error in at least float32."""
+    """Run `routed_mix`, and also find each row's chart error, `sum_i alpha_i |y_i - x|^2`.
+
+    Args:
+        x: the rows, `[..., D]`.
+        alpha: each row's weights on its k charts, `[..., k]`.
+        charts: the indices of those charts, `[..., k]`.
+        enc_weight: We, `[m, d, D]`.
+        enc_bias: be, `[m, d]`.
+        dec_weight: Wd, `[m, D, d]`.
+        dec_bias: bd, `[m, D]`.
+        decoder_activation: "relu", or "identity" to leave out the decoders' ReLU.
+
+    Returns:
+        x_hat `[..., D]`, and the chart error `[...]` in at least float32.
+
+    Example:
+        >>> encoders = torch.tensor([[[1.0, 0.0]], [[0.0, 1.0]]]), torch.zeros(2, 1)  # chart i keeps column i
+        >>> decoders = encoders[0].mT, torch.zeros(2, 2)
+        >>> x, alpha, charts = torch.tensor([[2.0, 4.0]]), torch.ones(1, 1), torch.tensor([[1]])
+        >>> fastatlas.reference.routed_mix_with_error(x, alpha, charts, *encoders, *decoders)
+        (tensor([[0., 4.]]), tensor([4.]))
+    """
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     _checks.tensor("charts", charts)
     _checks.mix(x, alpha, charts, weights, decoder_activation)
@@ -209,7 +307,26 @@ def decode_mix(
     x: Tensor | None = None,
     decoder_activation: str = "relu",
 ) -> tuple[Tensor, Tensor | None]:
-    """Decode each chart's codes and mix the results by alpha. With x, also each row's chart error."""
+    """Decode given codes and mix them, `x_hat = sum_i alpha_i y_i` with `y_i = relu(Wd_i code_i + bd_i)`.
+
+    Args:
+        codes: each chart's code, `[..., m, d]`, or `[..., k, d]` with `charts`.
+        alpha: each row's weights on the charts, `[..., m]`, or `[..., k]` with `charts`.
+        dec_weight: Wd, `[m, D, d]`.
+        dec_bias: bd, `[m, D]`.
+        charts: the indices of each row's k charts, `[..., k]`. None uses all m.
+        x: the rows, `[..., D]`. Give them to get the chart error, `sum_i alpha_i |y_i - x|^2`.
+        decoder_activation: "relu", or "identity" to leave out the decoders' ReLU.
+
+    Returns:
+        x_hat `[..., D]`, and the chart error `[...]`. The error is None if x was not given.
+
+    Example:
+        >>> decoders = torch.eye(2)[..., None], torch.zeros(2, 2)  # chart i writes column i
+        >>> codes, alpha = torch.tensor([[[2.0], [4.0]]]), torch.tensor([[0.5, 0.5]])
+        >>> fastatlas.reference.decode_mix(codes, alpha, *decoders)
+        (tensor([[1., 2.]]), None)
+    """
     _checks.decode_mix(codes, alpha, charts, dec_weight, dec_bias, x, decoder_activation)
 
     def formula(
@@ -225,7 +342,25 @@ def decode_mix(
 def top_features(
     x: Tensor, enc_weight: Tensor, enc_bias: Tensor, dec_weight: Tensor, *, top_k: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The `top_k` largest v_j = relu(We_j . x + be_j): sum_j v_j Wd_j, those v_j, and their indices j."""
+    """Rebuild each row from k of F features.
+
+    `y = sum_j v_j Wd_j`, over the k largest values `v_j = relu(We_j x + be_j)`.
+
+    Args:
+        x: the rows, `[..., D]`.
+        enc_weight: We, `[F, D]`.
+        enc_bias: be, `[F]`.
+        dec_weight: Wd, `[F, D]`.
+        top_k: k, the number of features that a row uses.
+
+    Returns:
+        y `[..., D]`, the values `[..., k]` with the largest first, and the features' indices `[..., k]`.
+
+    Example:
+        >>> x, directions = torch.tensor([[3.0, 1.0, 2.0]]), torch.eye(3)
+        >>> fastatlas.reference.top_features(x, directions, torch.zeros(3), directions, top_k=2)
+        (tensor([[3., 0., 2.]]), tensor([[3., 2.]]), tensor([[0, 2]]))
+    """
     _checks.features(x, enc_weight, enc_bias, dec_weight, top_k)
     dtype = torch.promote_types(torch.promote_types(x.dtype, enc_weight.dtype), torch.float32)
 
@@ -253,7 +388,19 @@ def _overlap_sum(alpha: Tensor) -> Tensor:
 
 
 def overlap(alpha: Tensor, *, mask: Tensor | None = None) -> Tensor:
-    """w_ij = the mean of min(alpha_i, alpha_j) over the rows that count, and 0 if none does."""
+    """Measure how much each pair of charts overlaps, `W[i, j] = mean over rows of min(alpha_i, alpha_j)`.
+
+    Args:
+        alpha: each row's weights on the charts, `[..., m]`.
+        mask: `[...]`, true for the rows that count. W is zero if none does.
+
+    Returns:
+        The overlap matrix W, `[m, m]`.
+
+    Example:
+        >>> fastatlas.reference.overlap(torch.tensor([[1.0, 0.0], [0.5, 0.5]])).tolist()
+        [[0.75, 0.25], [0.25, 0.25]]
+    """
     _checks.weighted_rows(alpha, mask)
     alpha = at_least_float32(alpha).reshape(-1, alpha.shape[-1])
     counts = torch.ones_like(alpha[:, 0], dtype=torch.bool) if mask is None else mask.bool().reshape(-1)

@@ -111,7 +111,20 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
 
     @property
     def initialized(self) -> bool:
-        """Whether `initialize` has set this layer's frame, here or before it was saved."""
+        """Whether `initialize` has run, on this layer or before it was saved.
+
+        Returns:
+            False for a new layer, and after `reset_parameters` or `to_empty`. Also False for a layer that
+                `transformers` did not find in a checkpoint, since that one is new and random.
+
+        Example:
+            >>> layer = fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1)
+            >>> layer.initialized
+            False
+            >>> layer.initialize(torch.randn(100, 3))
+            >>> layer.initialized
+            True
+        """
         frame = list(self.buffers(recurse=False))
         if not all(map(has_values, frame)) or self._is_identity():
             return False

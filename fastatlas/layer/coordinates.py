@@ -17,16 +17,19 @@ class ChartsWithCoordinates(Charts):
         """Give rows their coordinates in the charts.
 
         Args:
-            x: [..., D].
-            chart: an int, or indices that broadcast with x's leading dimensions. None means every chart.
+            x: the rows, `[..., D]`.
+            chart: one chart's index, or a tensor of indices that broadcasts with x's leading dimensions.
+                None means every chart.
 
         Returns:
-            The coordinates [..., d], or [..., m, d] for every chart. They are in units of the frame's scale.
+            The coordinates `[..., d]`, or `[..., m, d]` for every chart. They are in units of `layer.scale`.
 
         Example:
-            >>> layer, x = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=2), torch.randn(100, 3)
-            >>> layer.encode(x).shape, layer.encode(x, layer.route(x).main).shape
-            (torch.Size([100, 8, 2]), torch.Size([100, 2]))
+            >>> layer, x = fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=2), torch.randn(100, 3)
+            >>> layer.encode(x).shape
+            torch.Size([100, 8, 2])
+            >>> layer.encode(x, layer.route(x).main).shape  # each row in its main chart
+            torch.Size([100, 2])
         """
         self._check_input("x", x, self.dim)
         charts = None if chart is None else _chart_indices(chart, "x", x, self.n_charts)
@@ -42,17 +45,18 @@ class ChartsWithCoordinates(Charts):
         return torch.unflatten(codes.relu(), -1, (self.n_charts, self.chart_dim))
 
     def decode(self, coordinates: Tensor, chart: int | Tensor) -> Tensor:
-        """Turn coordinates in a chart back into rows.
+        """Turn coordinates in a chart back into rows. The layer's features play no part.
 
         Args:
-            coordinates: [..., d], as `encode` gives them.
-            chart: an int, or indices that broadcast with the coordinates' leading dimensions.
+            coordinates: `[..., d]`, as `encode` gives them.
+            chart: one chart's index, or a tensor of indices that broadcasts with the coordinates' leading
+                dimensions.
 
         Returns:
-            The rows [..., D], in the data's units.
+            The rows `[..., D]`, in the data's units.
 
         Example:
-            >>> layer, x = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=2), torch.randn(100, 3)
+            >>> layer, x = fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=2), torch.randn(100, 3)
             >>> layer.decode(layer.encode(x, chart=5), chart=5).shape
             torch.Size([100, 3])
         """
@@ -92,21 +96,25 @@ class ChartsWithCoordinates(Charts):
         return flat_part + hidden_part @ (self.hidden_weight[charts].float() * is_active[..., None])
 
     def steer(self, x: Tensor, chart: int | Tensor, coordinates: Tensor) -> Tensor:
-        """Move rows within a chart, keeping the part of them that the chart doesn't explain.
+        """Move rows within a chart, keeping the part of them that the chart does not explain.
+
+        The leading dimensions of all three arguments broadcast.
 
         Args:
-            x: [..., D].
-            chart: an int, or indices [...].
-            coordinates: [..., d], where to move to. The leading dimensions of all three arguments broadcast.
+            x: the rows, `[..., D]`.
+            chart: one chart's index, or a tensor of indices `[...]`.
+            coordinates: where in the chart to move the rows to, `[..., d]`.
 
         Returns:
-            x + decode(coordinates, chart) - decode(encode(x, chart), chart), in x's dtype. At x's own
-            coordinates that is exactly x.
+            The rows `x + decode(coordinates, chart) - decode(encode(x, chart), chart)`, in x's dtype. At x's
+                own coordinates that is exactly x.
 
         Example:
-            >>> layer, x = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=2), torch.randn(100, 3)
-            >>> layer.steer(x, 5, layer.encode(x, 5) + 0.1).shape
-            torch.Size([100, 3])
+            >>> layer, x = fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=2), torch.randn(100, 3)
+            >>> layer.initialize(x)
+            >>> here = layer.encode(x, 5)
+            >>> torch.equal(layer.steer(x, 5, here), x), torch.equal(layer.steer(x, 5, here + 0.1), x)
+            (True, False)
         """
         self._check_input("coordinates", coordinates, self.chart_dim, any_dtype=True)
         own = self.encode(x, _chart_indices(chart, "coordinates", coordinates, self.n_charts))

@@ -19,11 +19,26 @@ _LEAST_TRACKED_CHARTS = 4
 
 
 class Route(NamedTuple):
-    """Where the gate sends rows. A masked row has zero `alpha`, and chart 0 for its `main`."""
+    """Where the gate sends rows, as `layer.route` returns it.
 
-    alpha: Tensor  # [..., m], or [..., k] for a routed layer
-    charts: Tensor | None  # [..., k]: the charts of a routed layer's `alpha`, the largest weight first
-    main: Tensor  # [...]: the chart with the largest weight
+    Attributes:
+        alpha: each row's weights on the m charts, `[..., m]`, or `[..., k]` in a layer with `top_k`. They
+            add up to 1, but are zero for a masked row.
+        charts: with `top_k`, the indices `[..., k]` of the charts that `alpha` weighs, with the largest
+            weight first. Otherwise None.
+        main: each row's main chart, `[...]`, which is the one with the largest weight. It is 0 for a masked
+            row.
+
+    Example:
+        >>> layer = fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1, top_k=2)
+        >>> alpha, charts, main = layer.route(torch.randn(100, 3))
+        >>> torch.equal(main, charts[:, 0])
+        True
+    """
+
+    alpha: Tensor
+    charts: Tensor | None
+    main: Tensor
 
 
 class _AffineGate(FullPrecisionBuffers, RandomlyInitialized):

@@ -10,14 +10,32 @@ from fastatlas._torch import assert_async, register_namedtuple, traced
 
 
 class AtlasOutput(NamedTuple):
-    """A forward pass in detail. Masked rows have zero `alpha`, `chart_error` and `entropy`."""
+    """A forward pass in detail, as `layer(x, return_details=True)` returns it. `atlas_loss` takes it.
 
-    x_hat: Tensor  # [..., D]
-    alpha: Tensor  # [..., m], or [..., k] for a routed layer
-    chart_error: Tensor  # [...], in the data's units squared
-    entropy: Tensor  # [...], in nats
-    mask: Tensor | None  # [...], bool
-    charts: Tensor | None = None  # [..., k]: the charts of a routed layer's `alpha`
+    A masked row has zero `alpha`, `chart_error` and `entropy`.
+
+    Attributes:
+        x_hat: the reconstruction, `[..., D]`.
+        alpha: each row's weights on the m charts, `[..., m]`, or `[..., k]` in a layer with `top_k`.
+        chart_error: `sum_i alpha_i |y_i - x|^2` for each row, `[...]`, where y_i is chart i's output. It is
+            in the data's units, squared.
+        entropy: the entropy of each row's weights, `[...]`, in nats. It is 0 if one chart has all the weight.
+        mask: the call's mask as bool, `[...]`, or None if it had none.
+        charts: with `top_k`, the indices `[..., k]` of the charts that `alpha` weighs. Otherwise None.
+
+    Example:
+        >>> layer = fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1)
+        >>> output = layer(torch.rand(100, 3), return_details=True)
+        >>> output.x_hat.shape, output.alpha.shape, output.chart_error.shape
+        (torch.Size([100, 3]), torch.Size([100, 8]), torch.Size([100]))
+    """
+
+    x_hat: Tensor
+    alpha: Tensor
+    chart_error: Tensor
+    entropy: Tensor
+    mask: Tensor | None
+    charts: Tensor | None = None
 
 
 # A name under which `torch.export.save` can write it.
@@ -31,7 +49,22 @@ class NonNegativeOutput(AtlasOutput):
 
 
 class AtlasLoss(NamedTuple):
-    """`total`, and its three terms before weighting: scalars, each a mean over the rows that count."""
+    """The loss that `atlas_loss` returns, and its three terms before weighting.
+
+    Each is a scalar: the mean over the rows that count, or 0 if none does.
+
+    Attributes:
+        total: the weighted sum of the terms. Call `backward` on this.
+        reconstruction: the squared error `|x_hat - x|^2`, summed over a row's D columns.
+        entropy: the entropy of the gate's weights, in nats.
+        chart: the chart error `sum_i alpha_i |y_i - x|^2`, where y_i is chart i's output.
+
+    Example:
+        >>> layer, x = fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1), torch.rand(100, 3)
+        >>> loss = fastatlas.atlas_loss(x, layer(x, return_details=True))
+        >>> torch.allclose(loss.total, loss.reconstruction + loss.chart)
+        True
+    """
 
     total: Tensor
     reconstruction: Tensor
@@ -42,25 +75,34 @@ class AtlasLoss(NamedTuple):
 def atlas_loss(
     x: Tensor, output: AtlasOutput, *, entropy_weight: float = 0.0, chart_weight: float = 1.0
 ) -> AtlasLoss:
-    """|x_hat - x|^2 + entropy_weight * entropy + chart_weight * chart error.
+    """Compute the loss that trains a layer to reconstruct its input.
+
+    It is the mean over the rows that count of
+    `|x_hat - x|^2 + entropy_weight * entropy + chart_weight * chart_error`.
 
     Args:
-        x: [..., D], the rows to reconstruct.
-        output: `layer(x, return_details=True)`.
-        entropy_weight: above 0, it makes the gate sharper.
-        chart_weight: makes each decoder invert its own encoder. With 0 this is the method's own loss.
+        x: the rows to reconstruct, `[..., D]`. Gradients reach them too. Detach them to keep the loss from
+            reshaping what comes before the layer.
+        output: what `layer(x, return_details=True)` returned.
+        entropy_weight: the weight of the gate's entropy. Above 0, it makes each row use fewer charts.
+        chart_weight: the weight of the chart error. It makes each chart reconstruct its rows on its own, and
+            not only in the mix. With 0, this is the loss of the original method.
 
     Returns:
-        The `total`, and its three terms before weighting.
+        An `AtlasLoss`, with the `total` and its three terms before weighting.
 
     Raises:
-        ValueError: in the backward pass, if x has negative values and the layer's ReLU decoders were never
-            initialised. Training could not reach those values.
+        ValueError: in the backward pass, if x has negative values, and the layer has ReLU decoders and was
+            never initialised. Training could not reach those values. On a GPU or in a compiled graph, this is
+            a failed assertion instead.
 
     Example:
-        >>> layer, x = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1), torch.randn(100, 3)
+        >>> layer, x = fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1), torch.randn(100, 3)
         >>> layer.initialize(x)
-        >>> atlas_loss(x, layer(x, return_details=True)).total.backward()
+        >>> loss = fastatlas.atlas_loss(x, layer(x, return_details=True))
+        >>> loss.total.backward()
+        >>> layer.enc_weight.grad.shape
+        torch.Size([8, 1, 3])
     """
     if not isinstance(output, AtlasOutput):
         raise TypeError(

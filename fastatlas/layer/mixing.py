@@ -142,21 +142,20 @@ class GatedCharts(ChartsWithStatistics):
         return alpha, charts
 
     def route(self, x: Tensor, mask: Tensor | None = None) -> Route:
-        """Run the gate alone. This feeds no tracker.
+        """Find each row's weights on the charts. This runs the gate alone, and adds nothing to the tracker.
 
         Args:
-            x: [..., D], in any float dtype.
-            mask: [...], true for the rows that count.
+            x: the rows, `[..., D]`, in any float dtype.
+            mask: `[...]`, true for the rows that count.
 
         Returns:
-            A `Route`: each row's weights `alpha`, their `charts` if the layer has a `top_k`, and its `main`
-            chart.
+            A `Route`, with each row's weights and its main chart.
 
         Example:
-            >>> layer = AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1, top_k=2)
-            >>> alpha, charts, main = layer.route(torch.randn(100, 3))
-            >>> charts.shape, main.shape
-            (torch.Size([100, 2]), torch.Size([100]))
+            >>> layer = fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1)
+            >>> route = layer.route(torch.randn(100, 3))
+            >>> route.alpha.shape, route.main.shape
+            (torch.Size([100, 8]), torch.Size([100]))
         """
         return self._route(x, mask, self.top_k)
 

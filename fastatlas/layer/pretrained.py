@@ -34,16 +34,27 @@ class PretrainedMixin(nn.Module):
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None
     ) -> None:
-        """Write `config.json` and `model.safetensors`, with the frame, the gate and the tracked W.
+        """Save the layer to a folder, with its frame, its gate and its tracked overlaps.
 
-        A save that fails leaves the folder as it was.
+        It writes `config.json` and `model.safetensors`. Nothing is pickled, so a custom gate's values are
+        saved but not its code. To publish the layer, upload the folder to the Hugging Face Hub.
+
+        Under DDP, call `layer.overlap.sync()` on every rank first. Otherwise the saved overlaps are those of
+        one rank's rows.
 
         Args:
-            folder: where to write. It is created if need be, and its other files stay.
-            state_dict: for a layer that FSDP has sharded, its gathered state.
+            folder: where to write. It is created if need be, and its other files stay. A folder that holds
+                another library's model is refused.
+            state_dict: for a layer that FSDP has sharded, its gathered state dict.
+
+        Raises:
+            OSError: if the files cannot be written. The folder is left as it was.
 
         Example:
-            >>> AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1).save_pretrained("atlas")
+            >>> import os
+            >>> fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1).save_pretrained("atlas")
+            >>> sorted(os.listdir("atlas"))
+            ['config.json', 'model.safetensors']
         """
         state = self.state_dict() if state_dict is None else state_dict
         checkpoint.save(type(self), self._arguments(), self.gate, Path(os.path.expanduser(folder)), state)
@@ -59,24 +70,28 @@ class PretrainedMixin(nn.Module):
         dtype: torch.dtype | None = None,
         **hub_options: Any,
     ) -> Self:
-        """Load a layer that `save_pretrained` wrote.
+        """Load a layer that `save_pretrained` wrote, in this release or an earlier one.
 
         Args:
-            folder_or_hub_id: its folder, or the name of a repository on the Hugging Face Hub.
-            gate: only for a layer with a custom gate, since a checkpoint holds no code. Pass a module that is
+            folder_or_hub_id: its folder, or the name of a repository on the Hugging Face Hub. A checkpoint's
+                folder from `train` works too.
+            gate: only for a layer with a custom gate, since the files hold no code. Pass a module that is
                 built like that gate. It receives the saved values.
-            backend: "auto", "triton", "cpu" or "reference".
-            device: by default the CPU.
-            dtype: by default the saved one.
-            hub_options: `revision`, `token`, `cache_dir`, `local_files_only` or `force_download`, for
+            backend: "auto", "triton", "cpu" or "reference", as for a new layer.
+            device: where to put the layer. By default, the CPU.
+            dtype: the parameters' dtype. By default, the saved one.
+            **hub_options: `revision`, `token`, `cache_dir`, `local_files_only` or `force_download`, for
                 `huggingface_hub`.
 
         Returns:
             The layer, in eval mode.
 
+        Raises:
+            ValueError: if a file is damaged or in a newer format, or the two files do not belong together.
+
         Example:
-            >>> AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1).save_pretrained("atlas")
-            >>> AtlasAutoencoder.from_pretrained("atlas").n_charts
+            >>> fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1).save_pretrained("atlas")
+            >>> fastatlas.AtlasAutoencoder.from_pretrained("atlas").n_charts
             8
         """
         _checks.one_of("backend", backend, BACKENDS)

@@ -33,18 +33,26 @@ def check_momentum(name: str, momentum: float | None) -> None:
 
 
 class OverlapTracker(nn.Module):
-    """Keeps the overlap matrix W: the mean of min(alpha_i, alpha_j) over the rows that it is given.
+    """Keeps the charts' overlap matrix W over many batches.
+
+    `W[i, j]` is the mean over rows of `min(alpha_i, alpha_j)`, where alpha holds a row's weights on the
+    charts. `read_topology` reads the data's shape from it. A layer with `track_overlap=True` has a tracker of
+    its own, `layer.overlap`.
+
+    W stays in float64 through any cast, and takes `8 * m * m` bytes. It is part of `state_dict()`. Several
+    threads may add rows at once.
 
     Args:
         n_charts: m, the number of charts.
-        momentum: the share of W that is replaced by every 256 rows, or every 4 * m rows if that is more.
-            How the rows are split into batches does not matter. None forgets nothing.
-        backend: as in `ops.overlap`.
+        momentum: how fast old rows are forgotten, from 0 to 1. It is the share of W that is replaced by every
+            256 rows, or by every `4 * m` rows if that is more. How the rows are split into batches does not
+            matter. None forgets nothing.
+        backend: "triton", "cpu" or "reference" runs that backend or raises. "auto" chooses one that can run.
         device: where W starts. It moves to the device of the weights that it is given. If that device
             has no float64, as with Apple's MPS, W stays on the CPU, and each update waits for the device.
 
     Example:
-        >>> tracker = OverlapTracker(n_charts=2)
+        >>> tracker = fastatlas.OverlapTracker(n_charts=2)
         >>> tracker.update(torch.tensor([[0.75, 0.25]]))
         >>> tracker.compute().tolist()
         [[0.75, 0.25], [0.25, 0.25]]
@@ -83,12 +91,13 @@ class OverlapTracker(nn.Module):
         from a step that a loss scaler will skip.
 
         Args:
-            alpha: the charts' weights, [..., m]; or [..., k] together with `charts`.
-            mask: [...], true for the rows that count.
-            charts: [..., k], the charts that `alpha` weighs, distinct within each row.
+            alpha: each row's weights on the charts, `[..., m]`, or `[..., k]` together with `charts`.
+            mask: `[...]`, true for the rows that count.
+            charts: the indices `[..., k]` of the charts that `alpha` weighs, distinct within each row. A row
+                then costs `k * k` operations, whatever m is.
 
         Example:
-            >>> tracker = OverlapTracker(n_charts=3)
+            >>> tracker = fastatlas.OverlapTracker(n_charts=3)
             >>> tracker.update(torch.tensor([[0.75, 0.25]]), charts=torch.tensor([[2, 0]]))
             >>> tracker.compute().diagonal().tolist()
             [0.25, 0.0, 0.75]
@@ -132,18 +141,23 @@ class OverlapTracker(nn.Module):
         """Read the overlap matrix.
 
         Args:
-            sync: whether to include the rows of every rank. Then every rank must call this.
-            group: those ranks. By default, all.
+            sync: whether to include the rows of every rank of a distributed run. Then every rank must call
+                this. By default, a rank reads only its own rows.
+            group: the process group of those ranks. By default, all ranks.
 
         Returns:
-            W [m, m] in float64. It is zero if no row has been added.
+            W `[m, m]` in float64. It is zero if no row has been added.
 
         Raises:
-            RuntimeError: if W was copied or loaded with a layer whose weights have since changed untracked.
+            RuntimeError: if W is out of date. That is so if its layer was copied or loaded, and the gate or
+                the encoders have since changed with no row added, as in a moving average of a model. Run that
+                layer on your rows in training mode, which starts a new W.
 
         Example:
-            >>> OverlapTracker(n_charts=2).compute().tolist()
-            [[0.0, 0.0], [0.0, 0.0]]
+            >>> tracker = fastatlas.OverlapTracker(n_charts=2)
+            >>> tracker.update(torch.tensor([[1.0, 0.0], [0.5, 0.5]]))
+            >>> tracker.compute().tolist()
+            [[0.75, 0.25], [0.25, 0.25]]
         """
         if self._is_stale():
             raise RuntimeError(
@@ -158,13 +172,33 @@ class OverlapTracker(nn.Module):
         return total.div_(torch.where(count == 0, 1, count))
 
     def sync(self, group: "dist.ProcessGroup | None" = None) -> None:
-        """Give every rank in `group` the mean of their totals and counts, and so the W of all their rows."""
+        """Give every rank of a distributed run the W of all their rows, so that any one of them can save it.
+
+        Every rank must call this. Each gets the mean of the ranks' `total` and of their `count`. Outside a
+        distributed run it does nothing.
+
+        Args:
+            group: the process group of those ranks. By default, all ranks.
+
+        Example:
+            >>> layer = fastatlas.AtlasAutoencoder(dim=3, n_charts=8, chart_dim=1, track_overlap=True)
+            >>> layer.overlap.sync()  # on every rank
+            >>> layer.save_pretrained("atlas")  # on one rank
+        """
         if dist.is_available() and dist.is_initialized():
             self._clear_if_stale()
             self._unpack(mean_over([group], self._packed()))
 
     def reset(self) -> None:
-        """Forget every row."""
+        """Forget every row.
+
+        Example:
+            >>> tracker = fastatlas.OverlapTracker(n_charts=2)
+            >>> tracker.update(torch.tensor([[0.75, 0.25]]))
+            >>> tracker.reset()
+            >>> tracker.compute().tolist()
+            [[0.0, 0.0], [0.0, 0.0]]
+        """
         with LOCK:
             self._buffers[_STATE] = None
             self._snapshot, self._was_discarded = None, False
@@ -173,7 +207,18 @@ class OverlapTracker(nn.Module):
             self._count.zero_()
 
     def forget(self, charts: Tensor) -> None:
-        """Clear the overlaps of `charts` [n], as when they have moved."""
+        """Set the overlaps of some charts to zero, as `layer.revive` does for the charts that it moves.
+
+        Args:
+            charts: their indices, `[n]`, in int64.
+
+        Example:
+            >>> tracker = fastatlas.OverlapTracker(n_charts=2)
+            >>> tracker.update(torch.tensor([[0.75, 0.25]]))
+            >>> tracker.forget(torch.tensor([1]))
+            >>> tracker.compute().tolist()
+            [[0.75, 0.0], [0.0, 0.0]]
+        """
         with LOCK, torch.inference_mode(self._sums.is_inference()):
             total = self.total
             charts = charts.to(total.device)
@@ -184,7 +229,17 @@ class OverlapTracker(nn.Module):
 
     @property
     def total(self) -> Tensor:
-        """The sum [m, m] over the rows that are remembered. This is the tracker's own tensor."""
+        """The sum of `min(alpha_i, alpha_j)` over the rows that are remembered. W is `total / count`.
+
+        Returns:
+            A float64 tensor `[m, m]`. It is the tracker's own, and not a copy.
+
+        Example:
+            >>> tracker = fastatlas.OverlapTracker(n_charts=2)
+            >>> tracker.update(torch.full((10, 2), 0.5))
+            >>> tracker.total.tolist()
+            [[5.0, 5.0], [5.0, 5.0]]
+        """
         self._load_placeholder()
         with LOCK, torch.inference_mode(self._sums.is_inference()):
             self._sums.div_(self._gains[:, None])
@@ -193,7 +248,17 @@ class OverlapTracker(nn.Module):
 
     @property
     def count(self) -> Tensor:
-        """How many rows are remembered."""
+        """How many rows are remembered. With a `momentum`, an old row counts for less than 1.
+
+        Returns:
+            A float64 scalar. It is the tracker's own tensor, and not a copy.
+
+        Example:
+            >>> tracker = fastatlas.OverlapTracker(n_charts=2)
+            >>> tracker.update(torch.full((10, 2), 0.5))
+            >>> float(tracker.count)
+            10.0
+        """
         self._load_placeholder()
         return self._count
 

@@ -83,29 +83,32 @@ def decode_mix(
     decoder_activation: str = "relu",
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None]:
-    """Decode each chart's codes, and mix the outputs. This is `atlas_mix` for encoders of your own.
+    """Decode each chart's code, and mix the outputs. This is `atlas_mix` for encoders of your own.
 
-    x_hat = sum_i alpha_i y_i, where y_i = relu(Wd_i codes_i + bd_i). The kernels never hold the m outputs at
-    once.
+    Chart i decodes its code as `y_i = relu(dec_weight[i] @ code_i + dec_bias[i])`. The result is
+    `x_hat = sum_i alpha_i y_i`. The kernels never hold the m outputs at once.
 
     Args:
-        codes: what each chart's decoder reads, [..., m, h], or [..., k, h] with `charts`. They may have any
-            sign and any float dtype.
-        alpha: each row's non-negative weights on the charts, [..., m], or [..., k] with `charts`.
-        dec_weight: Wd, [m, D, h].
-        dec_bias: bd, [m, D], in the weight's dtype.
-        charts: the indices of each row's k charts, [..., k], as in `routed_mix`. None uses all m.
-        x: the rows that the charts should reconstruct, [..., D]. Give them to get the chart error.
-        decoder_activation, backend: as in `atlas_mix`.
+        codes: what each chart's decoder reads, `[..., m, d]`, or `[..., k, d]` with `charts`. They may have
+            any sign and any float dtype. They are rounded to the dtype of the weights.
+        alpha: each row's non-negative weights on the charts, `[..., m]`, or `[..., k]` with `charts`.
+        dec_weight: the decoders' weights, `[m, D, d]`.
+        dec_bias: the decoders' biases, `[m, D]`, in the dtype of the weights.
+        charts: the indices of each row's k charts, `[..., k]`, as in `routed_mix`. None uses all m.
+        x: the rows that the charts should reconstruct, `[..., D]`, in any float dtype. Give them to get the
+            chart error, `sum_i alpha_i |y_i - x|^2`.
+        decoder_activation: "relu", or "identity" to leave out the decoders' ReLU.
+        backend: "triton", "cpu" or "reference" runs that backend or raises. "auto" chooses one that can run.
 
     Returns:
-        x_hat [..., D], in the weight's dtype or autocast's. Then the chart error sum_i alpha_i |y_i - x|^2 as
-        [...], in at least float32, or None if x was not given.
+        The pair (x_hat, chart_error). x_hat is `[..., D]`, in the dtype of the weights or of autocast.
+            The chart error is `[...]`, in at least float32. It is None if x was not given.
 
     Example:
-        >>> codes, alpha = torch.randn(100, 8, 6), torch.rand(100, 8).softmax(-1)  # m = 8, h = 6
-        >>> dec_weight, dec_bias = torch.randn(8, 32, 6), torch.zeros(8, 32)  # D = 32
-        >>> x_hat, chart_error = ops.decode_mix(codes, alpha, dec_weight, dec_bias, x=torch.randn(100, 32))
+        >>> x, alpha = torch.randn(100, 32), torch.rand(100, 8).softmax(-1)
+        >>> codes = torch.randn(100, 8, 6)  # m = 8, d = 6
+        >>> decoders = torch.randn(8, 32, 6), torch.zeros(8, 32)
+        >>> x_hat, chart_error = fastatlas.ops.decode_mix(codes, alpha, *decoders, x=x)
         >>> x_hat.shape, chart_error.shape
         (torch.Size([100, 32]), torch.Size([100]))
     """

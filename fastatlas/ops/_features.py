@@ -55,26 +55,31 @@ _FEATURES_BACKWARD = Operator(
 def top_features(
     x: Tensor, enc_weight: Tensor, enc_bias: Tensor, dec_weight: Tensor, *, top_k: int, backend: str = "auto"
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A top-k sparse autoencoder: y = sum_j v_j Wd_j over the k largest v_j = relu(We_j . x + be_j).
+    """Run a top-k sparse autoencoder, which rebuilds each row from k of its F features.
 
-    The kernels never hold the values of all F features.
+    Feature j has the value `v_j = relu(enc_weight[j] @ x + enc_bias[j])`. The result is
+    `y = sum_j v_j dec_weight[j]`, over the k largest values. It is as accurate as float32 under any autocast
+    or TF32 setting.
+
+    The kernels never hold the values of all F features. They take F up to 1,048,576, and F times D up to
+    2,147,483,647.
 
     Args:
-        x: the rows, [..., D].
-        enc_weight: We, [F, D], in any float dtype.
-        enc_bias: be, [F], in the same dtype.
-        dec_weight: Wd, [F, D], in the same dtype.
+        x: the rows, `[..., D]`.
+        enc_weight: the encoder's weights, `[F, D]`, in any float dtype.
+        enc_bias: the encoder's biases, `[F]`, in the same dtype.
+        dec_weight: each feature's direction, `[F, D]`, in the same dtype.
         top_k: k, the number of features that a row uses.
-        backend: "triton", "cpu" or "reference" runs or raises. "auto" takes the fastest that applies.
+        backend: "triton", "cpu" or "reference" runs that backend or raises. "auto" chooses one that can run.
 
     Returns:
-        y [..., D], the values [..., k] and their int64 indices [..., k]. The largest value comes first, and
-        the lower index wins a tie. y and the values are at least float32, under any autocast or TF32 setting.
+        The tuple (y, values, indices). y is `[..., D]` and the values are `[..., k]`, in at least float32.
+            The features' indices are `[..., k]`, in int64. The largest value comes first, and the lower index
+            wins a tie.
 
     Example:
         >>> x, directions = torch.tensor([[3.0, 1.0, 2.0]]), torch.eye(3)
-        >>> y, values, indices = ops.top_features(x, directions, torch.zeros(3), directions, top_k=2)
-        >>> y, values, indices
+        >>> fastatlas.ops.top_features(x, directions, torch.zeros(3), directions, top_k=2)
         (tensor([[3., 0., 2.]]), tensor([[3., 2.]]), tensor([[0, 2]]))
     """
     _checks.features(x, enc_weight, enc_bias, dec_weight, top_k)

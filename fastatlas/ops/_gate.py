@@ -173,21 +173,27 @@ def _shaped_like(x: Tensor, rows: Tensor) -> Tensor:
 def gate(
     x: Tensor, weight: Tensor, bias: Tensor | None, *, top_k: int | None = None, backend: str = "auto"
 ) -> tuple[Tensor, Tensor | None]:
-    """alpha = softmax(x @ weight.T + bias), as accurate as float32 under any autocast or TF32 setting.
+    """Give each row its weights on the m charts, `alpha = softmax(x @ weight.T + bias)`.
+
+    The result is as accurate as float32 under any autocast or TF32 setting. A logit that is 50 or more below
+    its row's largest gets a weight of exactly 0, since subnormal numbers would slow the next step.
 
     Args:
-        x: the rows, [..., D].
-        weight: [m, D], in any float dtype.
-        bias: [m], or None.
-        top_k: take the softmax over only each row's k largest logits. The kernels then never hold [..., m].
-        backend: "triton", "cpu" or "reference" runs or raises. "auto" takes the fastest that applies.
+        x: the rows, `[..., D]`.
+        weight: a row of weights for each chart, `[m, D]`, in any float dtype.
+        bias: a bias for each chart, `[m]`, or None.
+        top_k: if given, take the softmax over only each row's k largest logits. The kernels then never hold
+            all m logits.
+        backend: "triton", "cpu" or "reference" runs that backend or raises. "auto" chooses one that can run.
 
     Returns:
-        alpha [..., m] in at least float32, and None. With `top_k`, alpha [..., k] and its int64 charts
-        [..., k]. The largest logit comes first, and the lower index wins a tie.
+        The pair (alpha, charts). alpha is `[..., m]` in at least float32, and charts is None. With `top_k`,
+            both are `[..., k]`, and charts holds int64 indices. The largest logit comes first, and the lower
+            index wins a tie.
 
     Example:
-        >>> ops.gate(torch.tensor([[1.0, 0.0, 1.0]]), torch.eye(3), None, top_k=2)
+        >>> x = torch.tensor([[1.0, 0.0, 1.0]])
+        >>> fastatlas.ops.gate(x, torch.eye(3), None, top_k=2)
         (tensor([[0.5000, 0.5000]]), tensor([[0, 2]]))
     """
     result = run_gate(x, Gate(weight, bias), top_k, backend)

@@ -173,26 +173,31 @@ def atlas_mix(
 ) -> Tensor:
     """Pass each row through m small autoencoders (charts), and mix their outputs.
 
-    x_hat = sum_i alpha_i y_i, where y_i = relu(Wd_i relu(We_i x + be_i) + bd_i). The kernels never hold the
-    m outputs at once.
+    Chart i encodes a row as `code_i = relu(enc_weight[i] @ x + enc_bias[i])`. It decodes that as
+    `y_i = relu(dec_weight[i] @ code_i + dec_bias[i])`. The result is `x_hat = sum_i alpha_i y_i`.
+
+    The kernels never hold the m outputs at once. Autocast casts x and the weights, but not alpha.
 
     Args:
-        x: the rows, [..., D].
-        alpha: each row's non-negative weights on the charts, [..., m].
-        enc_weight: We, [m, d, D]. Weights and biases have x's dtype, unless autocast is on.
-        enc_bias: be, [m, d].
-        dec_weight: Wd, [m, D, d].
-        dec_bias: bd, [m, D].
-        decoder_activation: "relu", or "identity" to drop the outer ReLU.
-        backend: "triton", "cpu" or "reference" runs or raises. "auto" takes the fastest that applies.
+        x: the rows, `[..., D]`. The kernels take float32, float16 and bfloat16.
+        alpha: each row's weights on the m charts, `[..., m]`. They are non-negative, have any float dtype,
+            and need not add up to 1.
+        enc_weight: the encoders' weights, `[m, d, D]`. All weights and biases have x's dtype, unless autocast
+            is on.
+        enc_bias: the encoders' biases, `[m, d]`.
+        dec_weight: the decoders' weights, `[m, D, d]`.
+        dec_bias: the decoders' biases, `[m, D]`.
+        decoder_activation: "relu", or "identity" to leave out the decoders' ReLU.
+        backend: "triton", "cpu" or "reference" runs that backend or raises. "auto" chooses one that can run.
 
     Returns:
-        x_hat [..., D], in the dtype that `nn.Linear` would return.
+        x_hat `[..., D]`, in the dtype that `nn.Linear` would return.
 
     Example:
-        >>> x, alpha = torch.randn(100, 32), torch.rand(100, 8).softmax(-1)  # D = 32, m = 8, d = 4
-        >>> weights = torch.randn(8, 4, 32), torch.zeros(8, 4), torch.randn(8, 32, 4), torch.zeros(8, 32)
-        >>> ops.atlas_mix(x, alpha, *weights).shape
+        >>> x, alpha = torch.randn(100, 32), torch.rand(100, 8).softmax(-1)
+        >>> encoders = torch.randn(8, 4, 32), torch.zeros(8, 4)  # m = 8, d = 4
+        >>> decoders = torch.randn(8, 32, 4), torch.zeros(8, 32)
+        >>> fastatlas.ops.atlas_mix(x, alpha, *encoders, *decoders).shape
         torch.Size([100, 32])
     """
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
@@ -210,20 +215,33 @@ def atlas_mix_with_error(
     decoder_activation: str = "relu",
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`atlas_mix`, and how well the charts reconstruct each row on their own.
+    """Run `atlas_mix`, and also measure how well the charts reconstruct each row on their own.
+
+    A row's chart error is `sum_i alpha_i |y_i - x|^2`, where y_i is chart i's output.
 
     Args:
-        x, alpha, enc_weight, enc_bias, dec_weight, dec_bias, decoder_activation, backend: as in `atlas_mix`.
+        x: the rows, `[..., D]`. The kernels take float32, float16 and bfloat16.
+        alpha: each row's weights on the m charts, `[..., m]`. They are non-negative, have any float dtype,
+            and need not add up to 1.
+        enc_weight: the encoders' weights, `[m, d, D]`. All weights and biases have x's dtype, unless autocast
+            is on.
+        enc_bias: the encoders' biases, `[m, d]`.
+        dec_weight: the decoders' weights, `[m, D, d]`.
+        dec_bias: the decoders' biases, `[m, D]`.
+        decoder_activation: "relu", or "identity" to leave out the decoders' ReLU.
+        backend: "triton", "cpu" or "reference" runs that backend or raises. "auto" chooses one that can run.
 
     Returns:
-        x_hat [..., D], and the chart error sum_i alpha_i |y_i - x|^2 as [...], in at least float32.
+        The pair (x_hat, chart_error). x_hat is `[..., D]`, in the dtype that `nn.Linear` would return.
+            The chart error is `[...]`, in at least float32.
 
     Example:
-        >>> x, alpha = torch.randn(100, 32), torch.rand(100, 8).softmax(-1)  # D = 32, m = 8, d = 4
-        >>> weights = torch.randn(8, 4, 32), torch.zeros(8, 4), torch.randn(8, 32, 4), torch.zeros(8, 32)
-        >>> x_hat, chart_error = ops.atlas_mix_with_error(x, alpha, *weights)
-        >>> chart_error.shape
-        torch.Size([100])
+        >>> x, alpha = torch.randn(100, 32), torch.rand(100, 8).softmax(-1)
+        >>> encoders = torch.randn(8, 4, 32), torch.zeros(8, 4)  # m = 8, d = 4
+        >>> decoders = torch.randn(8, 32, 4), torch.zeros(8, 32)
+        >>> x_hat, chart_error = fastatlas.ops.atlas_mix_with_error(x, alpha, *encoders, *decoders)
+        >>> x_hat.shape, chart_error.shape
+        (torch.Size([100, 32]), torch.Size([100]))
     """
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)
     x_hat, error = mix(x, alpha, None, weights, decoder_activation, backend, with_error=True)
@@ -243,22 +261,32 @@ def routed_mix(
     decoder_activation: str = "relu",
     backend: str = "auto",
 ) -> Tensor:
-    """`atlas_mix` over only k charts of each row, at the cost of k charts.
+    """Run `atlas_mix` on only k of the m charts for each row, at the cost of k charts.
 
     Args:
-        alpha: each row's non-negative weights on its charts, [..., k].
-        charts: their indices, [..., k], int64 or int32. A chart that a row names twice gets both weights.
-            An index outside [0, m) raises on a CPU. On a GPU, where checking would stall, its row is NaN.
-        x, enc_weight, enc_bias, dec_weight, dec_bias, decoder_activation, backend: as in `atlas_mix`.
+        x: the rows, `[..., D]`. The kernels take float32, float16 and bfloat16.
+        alpha: each row's weights on its k charts, `[..., k]`. They are non-negative, have any float dtype,
+            and need not add up to 1.
+        charts: the indices of those charts, `[..., k]`, in int64 or int32. A chart that a row names twice
+            gets both weights. An index outside 0 to m - 1 raises in the C++ kernels. In the Triton kernels
+            it makes its row NaN, since a check would wait for the GPU.
+        enc_weight: the encoders' weights, `[m, d, D]`. All weights and biases have x's dtype, unless autocast
+            is on.
+        enc_bias: the encoders' biases, `[m, d]`.
+        dec_weight: the decoders' weights, `[m, D, d]`.
+        dec_bias: the decoders' biases, `[m, D]`.
+        decoder_activation: "relu", or "identity" to leave out the decoders' ReLU.
+        backend: "triton", "cpu" or "reference" runs that backend or raises. "auto" chooses one that can run.
 
     Returns:
-        x_hat [..., D], in the dtype that `nn.Linear` would return.
+        x_hat `[..., D]`, in the dtype that `nn.Linear` would return.
 
     Example:
-        >>> x = torch.randn(100, 32)  # D = 32, m = 8, d = 4, k = 2
-        >>> alpha, charts = ops.gate(x, torch.randn(8, 32), None, top_k=2)
-        >>> weights = torch.randn(8, 4, 32), torch.zeros(8, 4), torch.randn(8, 32, 4), torch.zeros(8, 32)
-        >>> ops.routed_mix(x, alpha, charts, *weights).shape
+        >>> x = torch.randn(100, 32)
+        >>> alpha, charts = fastatlas.ops.gate(x, torch.randn(8, 32), None, top_k=2)
+        >>> encoders = torch.randn(8, 4, 32), torch.zeros(8, 4)  # m = 8, d = 4
+        >>> decoders = torch.randn(8, 32, 4), torch.zeros(8, 32)
+        >>> fastatlas.ops.routed_mix(x, alpha, charts, *encoders, *decoders).shape
         torch.Size([100, 32])
     """
     _checks.tensor("charts", charts)
@@ -278,22 +306,37 @@ def routed_mix_with_error(
     decoder_activation: str = "relu",
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor]:
-    """`routed_mix`, and how well its charts reconstruct each row on their own.
+    """Run `routed_mix`, and also measure how well each row's charts reconstruct it on their own.
+
+    A row's chart error is `sum_i alpha_i |y_i - x|^2`, where y_i is chart i's output.
 
     Args:
-        x, alpha, charts, enc_weight, enc_bias, dec_weight, dec_bias, decoder_activation, backend: as in
-            `routed_mix`.
+        x: the rows, `[..., D]`. The kernels take float32, float16 and bfloat16.
+        alpha: each row's weights on its k charts, `[..., k]`. They are non-negative, have any float dtype,
+            and need not add up to 1.
+        charts: the indices of those charts, `[..., k]`, in int64 or int32. A chart that a row names twice
+            gets both weights. An index outside 0 to m - 1 raises in the C++ kernels. In the Triton kernels
+            it makes its row NaN, since a check would wait for the GPU.
+        enc_weight: the encoders' weights, `[m, d, D]`. All weights and biases have x's dtype, unless autocast
+            is on.
+        enc_bias: the encoders' biases, `[m, d]`.
+        dec_weight: the decoders' weights, `[m, D, d]`.
+        dec_bias: the decoders' biases, `[m, D]`.
+        decoder_activation: "relu", or "identity" to leave out the decoders' ReLU.
+        backend: "triton", "cpu" or "reference" runs that backend or raises. "auto" chooses one that can run.
 
     Returns:
-        x_hat [..., D], and the chart error sum_i alpha_i |y_i - x|^2 as [...], in at least float32.
+        The pair (x_hat, chart_error). x_hat is `[..., D]`, in the dtype that `nn.Linear` would return.
+            The chart error is `[...]`, in at least float32.
 
     Example:
-        >>> x = torch.randn(100, 32)  # D = 32, m = 8, d = 4, k = 2
-        >>> alpha, charts = ops.gate(x, torch.randn(8, 32), None, top_k=2)
-        >>> weights = torch.randn(8, 4, 32), torch.zeros(8, 4), torch.randn(8, 32, 4), torch.zeros(8, 32)
-        >>> x_hat, chart_error = ops.routed_mix_with_error(x, alpha, charts, *weights)
-        >>> chart_error.shape
-        torch.Size([100])
+        >>> x = torch.randn(100, 32)
+        >>> alpha, charts = fastatlas.ops.gate(x, torch.randn(8, 32), None, top_k=2)
+        >>> encoders = torch.randn(8, 4, 32), torch.zeros(8, 4)  # m = 8, d = 4
+        >>> decoders = torch.randn(8, 32, 4), torch.zeros(8, 32)
+        >>> x_hat, chart_error = fastatlas.ops.routed_mix_with_error(x, alpha, charts, *encoders, *decoders)
+        >>> x_hat.shape, chart_error.shape
+        (torch.Size([100, 32]), torch.Size([100]))
     """
     _checks.tensor("charts", charts)
     weights = Weights(enc_weight, enc_bias, dec_weight, dec_bias)

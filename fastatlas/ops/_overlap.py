@@ -62,18 +62,21 @@ def overlap_sum(alpha: Tensor, mask: Tensor | None, backend: str) -> tuple[Tenso
 
 
 def overlap(alpha: Tensor, *, mask: Tensor | None = None, backend: str = "auto") -> Tensor:
-    """The overlap matrix W, where w_ij is the mean over rows of min(alpha_i, alpha_j).
+    """Measure how much each pair of charts overlaps, `W[i, j] = mean over rows of min(alpha_i, alpha_j)`.
+
+    Gradients pass through it. In a tie each side gets half, as in `torch.minimum`. To keep W over many
+    batches, use an `OverlapTracker`.
 
     Args:
-        alpha: each row's non-negative weights on the m charts, [..., m].
-        mask: [...], bool or 0/1, true for the rows that count. W is zero when none does.
-        backend: "triton", "cpu" or "reference" runs or raises. "auto" takes the fastest that applies.
+        alpha: each row's non-negative weights on the m charts, `[..., m]`.
+        mask: `[...]`, bool or 0/1, true for the rows that count. W is zero if none does.
+        backend: "triton", "cpu" or "reference" runs that backend or raises. "auto" chooses one that can run.
 
     Returns:
-        W [m, m], symmetric and in at least float32.
+        The overlap matrix W, `[m, m]`. It is symmetric, and in at least float32.
 
     Example:
-        >>> ops.overlap(torch.tensor([[1.0, 0.0], [0.5, 0.5]]))
+        >>> fastatlas.ops.overlap(torch.tensor([[1.0, 0.0], [0.5, 0.5]]))
         tensor([[0.7500, 0.2500],
                 [0.2500, 0.2500]])
     """
