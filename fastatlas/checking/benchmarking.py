@@ -130,19 +130,23 @@ def benchmark(
     compile_peers: bool = True,
     progress: bool = True,
 ) -> BenchmarkReport:
-    """Time a copy of `layer` on x, forward and in a training step, beside the best plain PyTorch.
+    """Time a layer on your rows and hardware, beside the fastest plain PyTorch.
 
-    It calls `assert_parity` first. Call it under autocast to time that. A peer that cannot run here, for lack
-    of memory or of a compiler, is listed with the reason. The layer, its gradients, its tracker and torch's
-    random state stay as they are.
+    It times the forward pass and a training step, and measures their peak memory. It does the same for
+    several *peers*, which compute the same layer in plain PyTorch. A peer that cannot run here, for lack of
+    memory or of a compiler, is listed with the reason.
+
+    It calls `assert_parity` first, so it times no wrong kernel. If no kernel runs, it times the fallback and
+    says so. Call it under autocast to time that. It works on a copy: the layer, its gradients, its tracker
+    and torch's random state stay as they are.
 
     Args:
-        layer: the layer to time.
-        x: the rows, [..., D]. Those that count must be finite.
-        mask: [...], true for the rows that count.
-        compile_peers: also time the peers under `torch.compile`. Without them the call is quicker, by a
-            minute or more, and the speed-up may be too high.
-        progress: show progress on standard error.
+        layer: the `AtlasAutoencoder` to time, on the device and in the dtype that you use.
+        x: the rows, `[..., D]`. Those that count must be finite.
+        mask: `[...]`, true for the rows that count.
+        compile_peers: whether to also time the peers under `torch.compile`. Without them the call is quicker,
+            by a minute or more, and the speed-up may be too high.
+        progress: whether to show progress on standard error.
 
     Returns:
         A `BenchmarkReport`, which prints as a table. `forward.speedup` and `step.speedup` sum it up.
@@ -151,7 +155,8 @@ def benchmark(
         AssertionError: if the kernels give wrong results.
 
     Example:
-        >>> layer, x = fastatlas.AtlasAutoencoder(16, 4, 2), torch.randn(100, 16)
+        >>> layer, x = fastatlas.AtlasAutoencoder(dim=16, n_charts=4, chart_dim=2), torch.randn(100, 16)
+        >>> layer.initialize(x)
         >>> report = fastatlas.benchmark(layer, x, compile_peers=False, progress=False)
         >>> sorted(report.step.peers)
         ['batched', 'chunked', 'looped', 'rows-last']

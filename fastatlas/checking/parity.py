@@ -27,14 +27,23 @@ class NoKernelRan(AssertionError):
 
 @dataclass(frozen=True)
 class ParityReport:
-    """Printing it gives a table.
+    """What `check_parity` returns. It prints as a table, with a column for each backend.
 
     Attributes:
-        errors: `errors[backend][quantity]` is |ours - exact| / |exact|, in the 2-norm. A training step's
-            quantities are "x_hat", "chart_error", "entropy", "alpha", "x.grad", "<parameter>.grad" and, with
-            a tracker, "overlap". The other paths' start with the path's name, as in "inference: x_hat".
+        errors: `errors[backend][quantity]` is `|ours - exact| / |exact|` in the 2-norm, where `exact` is the
+            reference in float64. A training step's quantities are `x_hat`, `chart_error`, `entropy`, `alpha`,
+            `x.grad`, each parameter's `.grad` and, with a tracker, `overlap`. Those of any other way of
+            calling the layer start with its name, as in `inference: x_hat`.
         skipped: for each backend that cannot run this layer here, the reason.
-        failures: a sentence for each quantity that a backend gets wrong. Empty if the kernels are right.
+        failures: a sentence for each quantity that a backend gets wrong. It is empty if the kernels are
+            right.
+
+    Example:
+        >>> layer, x = fastatlas.AtlasAutoencoder(dim=16, n_charts=4, chart_dim=2), torch.randn(100, 16)
+        >>> layer.initialize(x)
+        >>> report = fastatlas.check_parity(layer, x)
+        >>> report.errors["reference"]["enc_weight.grad"] < 1e-3
+        True
     """
 
     errors: dict[str, dict[str, float]]
@@ -157,46 +166,57 @@ def _compare(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None, kernels: S
 
 
 def check_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None) -> ParityReport:
-    """Run copies of `layer` on every path, with every backend that can, and compare them with float64.
+    """Measure how far each backend's results are from float64, on your layer and your rows.
 
-    The paths are training, inference, one token and the others that docs/checking.md lists. The backends run
-    in the layer's dtype, and under autocast if that is on. The "reference" column is plain PyTorch at that
-    precision. The layer, its gradients, its tracker and torch's random state stay as they are.
+    Different calls reach different kernels, so it compares several ways of calling the layer. They are
+    training steps and inference, with and without gradients, on all rows and on single ones, and the methods
+    `route`, `features`, `encode` and `decode`.
+
+    Every backend that can run here does so, in the layer's dtype, and under autocast if that is on. The
+    "reference" backend is plain PyTorch at that precision, so it shows what rounding alone costs. It works on
+    copies: the layer, its gradients, its tracker and torch's random state stay as they are.
 
     Args:
-        layer: the layer to check.
-        x: the rows, [..., D].
-        mask: [...], true for the rows that count.
+        layer: the `AtlasAutoencoder` to check.
+        x: the rows, `[..., D]`. Give as many as a real batch has, since their number selects the kernels.
+        mask: `[...]`, true for the rows that count.
 
     Returns:
         A `ParityReport`, which prints as a table.
 
     Example:
-        >>> layer, x = fastatlas.AtlasAutoencoder(16, 4, 2), torch.randn(100, 16)
-        >>> fastatlas.check_parity(layer, x).errors["reference"]["x_hat"] < 1e-5
-        True
+        >>> layer, x = fastatlas.AtlasAutoencoder(dim=16, n_charts=4, chart_dim=2), torch.randn(100, 16)
+        >>> layer.initialize(x)
+        >>> report = fastatlas.check_parity(layer, x)
+        >>> report.errors["reference"]["x_hat"] < 1e-5, report.failures
+        (True, [])
     """
     return _compare(layer, x, mask, ("triton", "cpu"))
 
 
 def assert_parity(layer: AtlasAutoencoder, x: Tensor, mask: Tensor | None = None) -> None:
-    """Assert that the kernels which `layer` uses on x are as accurate as plain PyTorch, on every path.
+    """Assert that the kernels which a layer uses on your rows are as accurate as plain PyTorch.
 
-    Each output and each gradient may be twice as far from float64 as plain PyTorch's is in the same dtype,
-    plus rounding. Call it under autocast to check that. The layer, its gradients, its tracker and torch's
-    random state stay as they are.
+    It makes the comparisons of `check_parity`, for the layer's own backend. Each output and each gradient may
+    be twice as far from float64 as plain PyTorch's is in the same dtype, plus an allowance for rounding.
+
+    Call it under autocast to check that. It works on copies: the layer, its gradients, its tracker and
+    torch's random state stay as they are.
 
     Args:
-        layer: the layer to check.
-        x: the rows, [..., D]. Those that count must be finite.
-        mask: [...], true for the rows that count.
+        layer: the `AtlasAutoencoder` to check.
+        x: the rows, `[..., D]`. Those that count must be finite. Give as many as a real batch has, since
+            their number selects the kernels.
+        mask: `[...]`, true for the rows that count.
 
     Raises:
-        AssertionError: naming each quantity that is past its bound; or if no kernel ran, with the reason.
+        AssertionError: if a quantity is past its bound, with the name of each. Also if no kernel ran, with
+            the reason: the backend is "reference", the dtype is float64, the layer is past a size limit, or
+            the kernels are not installed.
         ValueError: if a result is NaN or infinite in plain PyTorch too.
 
     Example:
-        >>> layer, x = fastatlas.AtlasAutoencoder(16, 4, 2), torch.randn(100, 16)
+        >>> layer, x = fastatlas.AtlasAutoencoder(dim=16, n_charts=4, chart_dim=2), torch.randn(100, 16)
         >>> layer.initialize(x)
         >>> fastatlas.assert_parity(layer, x)
     """

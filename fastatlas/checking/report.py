@@ -50,14 +50,32 @@ def _table(title: str, comparison: Comparison) -> str:
 
 @dataclass(frozen=True)
 class BenchmarkReport:
-    """Printing it gives a table, with the hardware and the versions.
+    """What `benchmark` returns. Printing it gives a table, with the hardware and the versions.
+
+    `forward` and `step` each compare the layer with its plain PyTorch peers, and have these attributes:
+
+    - `seconds` is the time of the layer's quickest call.
+    - `peak_bytes` is the most memory that one call holds, results included. It is measured on a GPU, and on a
+      CPU under Linux. Elsewhere it is None.
+    - `speedup` is the fastest peer's time over the layer's, and `peer` is that peer's name. Both are None if
+      no peer could run.
+    - `peers` has the `seconds` and `peak_bytes` of each peer that ran, by its name.
+    - `skipped` has the reason for each peer that did not.
 
     Attributes:
-        forward: `layer(x)` in eval mode, with no gradient.
-        step: `atlas_loss`, and the gradients of x and of every parameter.
+        forward: the comparison for `layer(x)` in eval mode, with no gradient.
+        step: the comparison for `atlas_loss` with the gradients of x and of every parameter.
         setup: the number of rows, the layer's arguments, and the dtype that it computed in.
         machine: the hardware and the versions.
-        parity: that the kernels passed `assert_parity`, or why none ran.
+        parity: a sentence that says that the kernels passed `assert_parity`, or why none ran.
+
+    Example:
+        >>> layer, x = fastatlas.AtlasAutoencoder(dim=16, n_charts=4, chart_dim=2), torch.randn(100, 16)
+        >>> layer.initialize(x)
+        >>> report = fastatlas.benchmark(layer, x, compile_peers=False, progress=False)
+        >>> fastest_peer = report.step.peers[report.step.peer]
+        >>> report.step.speedup == fastest_peer.seconds / report.step.seconds
+        True
     """
 
     forward: Comparison
@@ -67,7 +85,18 @@ class BenchmarkReport:
     parity: str
 
     def to_dict(self) -> dict[str, Any]:
-        """The same fields in plain dicts, for `json.dumps`."""
+        """Turn the report into plain dicts, for `json.dumps`.
+
+        Returns:
+            A dict with a key for each of the report's attributes.
+
+        Example:
+            >>> layer, x = fastatlas.AtlasAutoencoder(dim=16, n_charts=4, chart_dim=2), torch.randn(100, 16)
+            >>> layer.initialize(x)
+            >>> report = fastatlas.benchmark(layer, x, compile_peers=False, progress=False)
+            >>> list(report.to_dict())
+            ['forward', 'step', 'setup', 'machine', 'parity']
+        """
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:

@@ -39,8 +39,8 @@ class PretrainedMixin(nn.Module):
         It writes `config.json` and `model.safetensors`. Nothing is pickled, so a custom gate's values are
         saved but not its code. To publish the layer, upload the folder to the Hugging Face Hub.
 
-        Under DDP, call `layer.overlap.sync()` on every rank first. Otherwise the saved overlaps are those of
-        one rank's rows.
+        Under DDP, if the layer has a tracker, call `layer.overlap.sync()` on every rank first. Otherwise the
+        saved overlaps are those of one rank's rows.
 
         Args:
             folder: where to write. It is created if need be, and its other files stay. A folder that holds

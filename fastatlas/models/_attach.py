@@ -63,37 +63,50 @@ def attach(
     mask: MaskFunction | None = None,
     channel_dim: int | None = None,
 ) -> contextlib.AbstractContextManager[OverlapTracker | None]:
-    """Put `layer` on the output of a submodule for the length of a `with` block.
+    """Put a layer on the output of one of a model's modules, for the length of a `with` block.
 
-    The block acts on the calls of the thread that opened it, and of the threads that are started inside it.
+    Use it to watch which charts the activations fall in, or to replace or edit them. To make the layer a
+    lasting part of the model, use `insert`.
+
+    The model's padding passes through unchanged. So does a row that lies far beyond the layer's data, such as
+    a language model's first token. Far means over 8 times `layer.scale` from the data's mean and from each of
+    the 32 outermost charts. No row is far for a layer that was never initialised.
+
+    The block acts on the calls of the thread that opened it. It also acts on threads that are started inside
+    it, and on tasks that are submitted there to a `ThreadPoolExecutor`. Other threads get the plain model.
 
     Args:
-        model: any module.
-        module_name: a name from `model.named_modules()`. The first tensor of its output is used, on every
-            call of the module and before its forward hooks.
-        layer: activations are moved to its device and dtype, and back.
-        mode: "observe" changes nothing. "replace" splices the reconstruction in, and "edit" splices in
-            what `edit` returns. Both pass gradients, and leave alone the rows far beyond the layer's data.
-        edit: for mode "edit". It gets a copy of each call's counted rows [n, D], of which there may be none,
-            and returns as many, as `layer.steer` does. With `mask`, it gets the far rows too.
-        mask: called with the model's arguments, it returns [...] flags, true for the rows that count.
-            The other rows and the model's padding pass through untouched.
-        channel_dim: the dimension of the output along which a row lies: 1 for a convolutional map
-            [B, C, H, W]. By default it is the last one, and such a map is refused.
+        model: any `nn.Module`.
+        module_name: a name from `model.named_modules()`. The first tensor of that module's output is used, on
+            every call of the module and before its forward hooks.
+        layer: the `AtlasAutoencoder`. The activations are moved to its device and dtype, and back.
+        mode: "observe" leaves the model's output as it is. "replace" gives the model the layer's
+            reconstruction of the activations. "edit" gives it what `edit` returns. Gradients pass through.
+        edit: for mode "edit", a function from rows `[n, D]` to rows of the same shape, such as one that calls
+            `layer.steer`. It gets a copy of each call's rows that count, and n may be 0. If `mask` is given,
+            it gets the far rows too.
+        mask: a function that chooses the rows, such as `after_first_token`. It is called with the model's
+            arguments, and returns a flag for each token `[B, L]` or for each row, true for those that count.
+            The other rows pass through unchanged.
+        channel_dim: the dimension of the output along which a row lies. Give 1 for a convolutional map
+            `[B, C, H, W]`, which then has a row of C numbers for each position. By default it is the last
+            dimension, and such a map is refused. -1 takes the last dimension with no check.
 
     Returns:
-        A context manager. In mode "observe" it gives a new `OverlapTracker` of the rows that count.
+        A context manager. In mode "observe" it gives a new `OverlapTracker` of the rows that count, and in
+            the other modes None.
 
     Raises:
-        ValueError: inside the block, if there is no `mask` and it cannot be known which rows are padding;
-            or if there is no `channel_dim` and the output is a convolutional map.
+        ValueError: inside the block, if there is no `mask` and it cannot be known which rows are padding.
+            Also if there is no `channel_dim` and the output is a convolutional map.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
-        >>> with attach(model, "0", AtlasAutoencoder(8, n_charts=4, chart_dim=2)) as tracker:
+        >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+        >>> with fastatlas.attach(model, "0", layer) as tracker:
         ...     output = model(torch.randn(10, 4))
-        >>> int(tracker.count)
-        10
+        >>> int(tracker.count), tracker.compute().shape
+        (10, torch.Size([4, 4]))
     """
     module = _modules.find(model, module_name)
     _modules.check_runs(module, module_name)

@@ -163,30 +163,39 @@ def collect(
     mask: MaskFunction | None = None,
     channel_dim: int | None = None,
 ) -> Iterable[Tensor]:
-    """The output of one submodule, as a stream that holds one batch at a time.
+    """Stream the output of one of a model's modules as rows, for `train` or `fit`. Padding is left out.
 
-    Each pass over the stream runs the model again, in eval mode. Most batches run only as far as the module.
+    The stream holds one batch at a time. Each pass over it runs the model again, in eval mode and without
+    gradients. To run the model only once, use `cache_activations`.
+
+    The first batch of each rough size runs the whole model, to see whether it calls the module again. If it
+    never does, the other batches stop at the module. An error after the module's only call is ignored, so an
+    encoder needs no inputs for its decoder.
 
     Args:
-        model: any module.
-        module_name: a name from `model.named_modules()`. The first tensor of its output is taken, on every
-            call of the module and before its forward hooks.
-        batches: the model's inputs. A dict is passed as keywords, and a tuple or list as arguments.
-        mask: called with the model's arguments, it returns [...] flags, true for the rows to keep.
-            The model's padding is dropped as well.
-        channel_dim: the dimension of the output along which a row lies: 1 for a convolutional map
-            [B, C, H, W]. By default it is the last one, and such a map is refused.
+        model: any `nn.Module`.
+        module_name: a name from `model.named_modules()`. The first tensor of that module's output is used, on
+            every call of the module and before its forward hooks.
+        batches: an iterable of the model's inputs. A dict is passed as keywords, and a tuple or a list as
+            arguments. Their tensors are moved to the model's device.
+        mask: a function that chooses the rows, such as `after_first_token`. It is called with the model's
+            arguments, and returns a flag for each token `[B, L]` or for each row, true for those that count.
+            The other rows are left out too.
+        channel_dim: the dimension of the output along which a row lies. Give 1 for a convolutional map
+            `[B, C, H, W]`, which then has a row of C numbers for each position. By default it is the last
+            dimension, and such a map is refused. -1 takes the last dimension with no check.
 
     Returns:
-        An iterable of tensors [rows, D], one for each batch. It can be read again if `batches` can.
+        An iterable of tensors `[n, D]`, one for each batch. It can be read again if `batches` can.
 
     Raises:
-        ValueError: on reading, if there is no `mask` and it cannot be known which rows are padding;
-            or if there is no `channel_dim` and the output is a convolutional map.
+        ValueError: on reading, if there is no `mask` and it cannot be known which rows are padding.
+            Also if there is no `channel_dim` and the output is a convolutional map.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 8), torch.nn.Linear(8, 1))
-        >>> [rows.shape for rows in collect(model, "0", [torch.randint(100, (2, 5))])]
+        >>> batches = [torch.randint(100, (2, 5))]  # one batch, of 2 sequences with 5 tokens each
+        >>> [rows.shape for rows in fastatlas.collect(model, "0", batches)]
         [torch.Size([10, 8])]
     """
     return Activations(model, module_name, batches, mask, channel_dim)

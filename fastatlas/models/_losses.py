@@ -40,7 +40,16 @@ class _Call(NamedTuple):
 
 
 class LossRecord:
-    """The losses of the calls that a `record_losses` block has seen so far."""
+    """The losses of the calls that a `record_losses` block has seen so far. That block gives you one.
+
+    Example:
+        >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2, decoder_activation="identity")
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), layer)
+        >>> with fastatlas.record_losses(model) as record:
+        ...     output = model(torch.randn(10, 4))
+        >>> record.total.shape, record.relative.shape
+        (torch.Size([]), torch.Size([]))
+    """
 
     def __init__(self, layers: dict[str, AtlasAutoencoder]) -> None:
         self._layers = layers
@@ -48,7 +57,19 @@ class LossRecord:
 
     @property
     def layers(self) -> dict[str, AtlasLoss]:
-        """The loss of each layer that ran, by its name in the model and summed over its calls."""
+        """The loss of each layer that ran, summed over its calls.
+
+        Returns:
+            A dict from each layer's name in the model to its `AtlasLoss`.
+
+        Example:
+            >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2, decoder_activation="identity")
+            >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), layer)
+            >>> with fastatlas.record_losses(model) as record:
+            ...     output = model(torch.randn(10, 4))
+            >>> list(record.layers)
+            ['1']
+        """
         return {
             name: AtlasLoss(*map(_sum, zip(*(call.loss for call in calls), strict=True)))
             for name, calls in self._calls.items()
@@ -57,17 +78,48 @@ class LossRecord:
 
     @property
     def total(self) -> Tensor:
-        """The sum of the layers' totals, in the squared units of their data."""
+        """The sum of the layers' losses.
+
+        Returns:
+            A scalar, in the squared units of the layers' data.
+
+        Raises:
+            RuntimeError: if no layer has run, or a layer that should train ran without gradients. That
+                happens under activation checkpointing with `use_reentrant=True`.
+
+        Example:
+            >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2, decoder_activation="identity")
+            >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), layer)
+            >>> with fastatlas.record_losses(model) as record:
+            ...     output = model(torch.randn(10, 4))
+            >>> torch.equal(record.total, record.layers["1"].total)
+            True
+        """
         self._check_can_train()
         return _sum([loss.total for loss in self.layers.values()])
 
     @property
     def relative(self) -> Tensor:
-        """`total`, with each layer's loss divided by the variance of its data. Add this to the model's loss.
+        """The sum of the layers' losses, each divided by the variance of its data. Add this to your loss.
 
         It does not depend on the size of the activations, so one weight, such as 0.01, suits any model.
-        The variance is summed over the D columns. It is the one that `initialize` measured, `layer.scale`
-        squared. For a layer that was never initialised, it is the batch's.
+
+        The variance is summed over the D columns. It is the one that `initialize` measured, which is
+        `layer.scale` squared. For a layer that was never initialised, it is the batch's.
+
+        Returns:
+            A scalar, with no units.
+
+        Raises:
+            RuntimeError: in the same cases as `total`.
+
+        Example:
+            >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2, decoder_activation="identity")
+            >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), layer)
+            >>> with fastatlas.record_losses(model) as record:
+            ...     output = model(torch.randn(10, 4))
+            >>> loss = output.square().mean() + 0.01 * record.relative
+            >>> loss.backward()
         """
         self._check_can_train()
         return _sum(
@@ -119,26 +171,39 @@ def record_losses(
     chart_weight: float = 1.0,
     mask: Tensor | MaskFunction | None = None,
 ) -> Iterator[LossRecord]:
-    """Record `atlas_loss` for every call of an `AtlasAutoencoder` in `model`. Use one block for each step.
+    """Record `atlas_loss` for every call of an `AtlasAutoencoder` inside a model, in a `with` block.
 
-    A layer that the model calls with no mask gets the model's padding mask, found as for `attach`.
-    It passes the masked rows through. The outputs for the other rows stay the same.
+    This gets the layers' losses out of a model whose `forward` you cannot change. Use one block for each
+    step. The backward pass may come after the block.
+
+    A layer that the model calls with no mask gets the model's padding mask, found as for `attach`. It passes
+    the masked rows through. The outputs for the other rows stay the same.
+
+    Activation checkpointing must have `use_reentrant=False`. With `torch.compile` too, compile inside the
+    checkpoint, and not around it.
 
     Args:
-        model: a module with atlas layers in it, or a layer itself.
-        entropy_weight, chart_weight: as in `atlas_loss`.
-        mask: [...] flags that are true for the rows that count, or a function of the model's arguments that
+        model: a module with atlas layers in it. For a layer from `attach`, pass the layer itself.
+        entropy_weight: the weight of the gate's entropy, as in `atlas_loss`.
+        chart_weight: the weight of the chart error, as in `atlas_loss`.
+        mask: flags `[...]` that are true for the rows that count, or a function of the model's arguments that
             returns them. It is for inserted layers, and for those that the model calls without a mask.
 
     Returns:
         A context manager that gives the `LossRecord`.
 
+    Raises:
+        ValueError: if the model holds no `AtlasAutoencoder`.
+
     Example:
-        >>> layer = AtlasAutoencoder(8, n_charts=4, chart_dim=2, decoder_activation="identity")
+        >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2, decoder_activation="identity")
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), layer)
-        >>> with record_losses(model) as record:
-        ...     task_loss = model(torch.randn(10, 4)).square().mean()
+        >>> with fastatlas.record_losses(model) as record:
+        ...     output = model(torch.randn(10, 4))
+        >>> task_loss = output.square().mean()
         >>> (task_loss + 0.01 * record.relative).backward()
+        >>> layer.enc_weight.grad.shape
+        torch.Size([4, 2, 8])
     """
     layers = _layers_in(model)
     if not isinstance(mask, Tensor):

@@ -176,7 +176,7 @@ def gate(
     """Give each row its weights on the m charts, `alpha = softmax(x @ weight.T + bias)`.
 
     The result is as accurate as float32 under any autocast or TF32 setting. A logit that is 50 or more below
-    its row's largest gets a weight of exactly 0, since subnormal numbers would slow the next step.
+    its row's largest gets a weight of exactly 0, since subnormal numbers would slow the mix.
 
     Args:
         x: the rows, `[..., D]`.

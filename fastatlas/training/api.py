@@ -50,39 +50,71 @@ def train(
     entropy_weight: float = 0.0,
     distributed: bool = True,
 ) -> TrainResult:
-    """Train `layer` in place with Adam, in bounded memory, and leave it in eval mode.
+    """Train a layer in place to reconstruct some data, in bounded memory. The layer ends in eval mode.
 
     If the layer still has the random weights that it was built with, `layer.initialize` is called first.
     Any other layer is trained on from the weights that it has.
 
+    The optimizer is Adam, with betas (0.9, 0.99). The learning rate warms up, and then follows a cosine to
+    zero. On a long stream with no `steps`, it stays level until the last buffer. `torch.autocast` around the
+    call works.
+
+    The rows may come in any order. Arrays and caches are shuffled whole, and a stream is shuffled in a
+    buffer. If a stream's later rows lie elsewhere than its first, as in sorted data, it is copied to a
+    temporary file in `TMPDIR`. The run then starts over on that copy.
+
+    Rows that lie very far from the rest, such as a language model's first tokens, need no mask. Those that
+    form a cluster count in the loss as if they were of ordinary size. Scattered ones do not count.
+
     Args:
-        layer: in float32 or float64, on the device to train on. Frozen parameters are left alone.
-        data: rows [..., D], an `ActivationCache`, or any iterable of batches of rows, a generator too.
-        steps: by default, one pass over the data. For more than that, `data` is read again.
-        batch_size: the rows in a step, on each rank.
-        lr: the charts' peak learning rate. Features get four times as much.
-        validation: held-out data of the same kinds. At most 32,768 rows of it are read once and kept.
-        checkpoint_dir: the run is saved here, and the same call resumes it, bit for bit.
-        checkpoint_every: the steps between checkpoints; 1,000 by default. The last step is saved too.
-        on_log: is given each log, a flat dict of numbers, with the layer in eval mode. Only rank 0 calls it.
-            Whatever it does to the layer is undone.
+        layer: the `AtlasAutoencoder`, in float32 or float64, on the device to train on. Parameters with
+            `requires_grad=False` stay as they are.
+        data: the rows. Give an array `[..., D]`, a list of arrays, an `ActivationCache`, or a stream. An
+            array may be a tensor, a NumPy array, a memory map, a data frame or a sparse matrix. A stream is
+            any other iterable of arrays, such as a `DataLoader`, `collect` or a generator.
+        steps: the number of steps. By default, one pass over the data. For more than that, `data` is read
+            again. A generator that ends sooner ends the run, with a warning.
+        batch_size: the rows in a step, on each rank. By default 256, or 512 for a layer with features.
+        lr: the charts' peak learning rate. Features get four times as much. By default 0.002, and less in
+            proportion if a batch has under 4 rows for each chart.
+        validation: held-out data, of any kind that `data` takes. At most 32,768 of its rows are read, once.
+        checkpoint_dir: the folder to save the run in. The same call then resumes it, bit for bit on the same
+            machine and number of threads. A finished run is only loaded. Between the calls, only
+            `validation`, `on_log`, `log_every`, `checkpoint_every` and `progress` may change.
+        checkpoint_every: the steps between checkpoints, by default 1,000. The last step is saved too. Each
+            checkpoint replaces the one before, and `AtlasAutoencoder.from_pretrained` opens it.
+        on_log: a function that is called with each log, a flat dict of numbers. `TrainResult` lists the keys.
+            Only rank 0 calls it. The layer is in eval mode, and whatever the function does to it is undone.
         seed: the same seed and data give the same result. The global random state is left alone.
-        progress: show a progress bar on standard error.
-        log_every: the steps between logs. By default about a tenth of the run, between 10 and 1,000.
-        buffer_rows: the most rows that are held for shuffling; 65,536 by default.
-        sample_rows: how many training rows are kept for the logs and for revival. With 0 there is no revival,
-            and the logs hold only the validation losses.
-        revive_every: the steps between moving dead charts and features to where the error is largest; 0 for
-            never. Nothing is moved late in a run, or while any parameter is frozen.
-        chart_weight, entropy_weight: as for `atlas_loss`.
-        distributed: under `torchrun`, or in a process group, train data-parallel with all other ranks.
+        progress: whether to show a progress bar on standard error.
+        log_every: the steps between logs. By default about a tenth of the run, between 10 and 1,000. There is
+            also a log at step 0 and at the end.
+        buffer_rows: the most rows that are held for shuffling. By default 65,536, or more for large batches
+            or many charts.
+        sample_rows: the size of an even sample of the training rows. Logs are measured on it, and revived
+            charts are placed on it. By default 8,192, or 4,096 with features, and more for many charts or
+            features. With 0 nothing is revived, and the logs hold only the validation losses.
+        revive_every: the steps between moving dead charts and features, as `layer.revive` does. 0 means
+            never. Nothing moves once the rate has decayed to 30%, while any parameter is frozen, or if the
+            sample has fewer rows than there are charts.
+        chart_weight: the weight of the chart error, as in `atlas_loss`.
+        entropy_weight: the weight of the gate's entropy, as in `atlas_loss`.
+        distributed: whether to train together with the other ranks, under `torchrun` or in a process group.
+            Every rank must then call this, and only `data`, `on_log` and `progress` may differ. Ranks that
+            pass the same array, list or cache share its rows out. Any other data is that rank's own.
 
     Returns:
         A `TrainResult`, with the logs and the length of the run.
 
+    Raises:
+        ValueError: if the data has no rows, a batch of another width, or NaN or infinity. Also if the
+            checkpoint is damaged, or comes from other settings, other data or another layer.
+        FloatingPointError: at the next log or checkpoint after the weights have become NaN.
+        OSError: if the disk is full. The last checkpoint survives this error, and the others too.
+
     Example:
-        >>> layer = AtlasAutoencoder(dim=8, n_charts=4, chart_dim=2)
-        >>> result = train(layer, torch.randn(1024, 8), progress=False)
+        >>> layer = fastatlas.AtlasAutoencoder(dim=8, n_charts=4, chart_dim=2)
+        >>> result = fastatlas.train(layer, torch.randn(1024, 8), progress=False)
         >>> result.steps, result.rows
         (4, 1024)
     """

@@ -33,13 +33,34 @@ _SURVEYED_SHARE = 0.02
 
 @dataclass(frozen=True)
 class TrainResult:
-    """A finished run. The layer was trained in place.
+    """What `train` returns for a finished run. The layer itself was trained in place.
+
+    Each log in `history` is a flat dict of numbers, measured on a sample of the training rows:
+
+    - `step`, `rows` and `lr` are the progress so far, and the charts' latest learning rate.
+    - `reconstruction`, `chart` and `entropy` are the terms of `atlas_loss`, before weighting.
+    - `unexplained_variance` is `reconstruction` over the variance of the rows.
+    - `huge_rows` counts the rows that those errors leave out. A row is huge if it lies more than five times
+      as far from the median row as nine rows in ten do.
+    - With `validation`, the last five come again for the held-out rows, as in `validation_reconstruction`.
+    - `dead_share` is the share of charts that have under 5% of the mean chart's weight.
+    - `dead_feature_share`, in a layer with features, is the share of them that no row uses.
+    - `b0`, `b1` and `b2` are the Betti numbers from `read_topology`. They are missing if too many charts
+      overlap for it to read them, or if there are more than 2,048 charts.
 
     Attributes:
-        history: every log from step 0, including those from before a resume.
+        history: every log from step 0, including those from before the run was resumed.
         steps: how many steps the run took.
         rows: how many rows those steps took, over all ranks.
         resumed_from: the step of the checkpoint that this call began at, or 0.
+
+    Example:
+        >>> layer = fastatlas.AtlasAutoencoder(dim=8, n_charts=4, chart_dim=2)
+        >>> result = fastatlas.train(layer, torch.randn(1024, 8), progress=False)
+        >>> [log["step"] for log in result.history]
+        [0, 4]
+        >>> result.history[-1]["unexplained_variance"] < 1
+        True
     """
 
     history: tuple[Log, ...] = field(repr=False)

@@ -14,20 +14,34 @@ from fastatlas.models.cache.files import Shard, ShardFile, read_manifest
 
 
 class ActivationCache:
-    """The activations that `cache_activations` left in a folder. Iterating gives each shard's rows [n, D].
+    """The activations that `cache_activations` left in a folder. `train`, `fit` and `describe` take one.
 
-    Whatever is read is compared with its checksum, and a damaged shard raises ValueError.
+    The rows lie in files called shards. Iterating over the cache gives each shard's rows `[n, D]`, in order.
+
+    Whatever is read is compared with its checksum, and a damaged shard raises `ValueError`. Delete that file
+    and call `cache_activations` again, which writes it and the later shards anew.
 
     Args:
         folder: the folder of a finished cache.
 
     Attributes:
-        folder, module_name: where the rows are, and whose output they were.
-        n_rows, dim, dtype, n_sequences: what the cache holds.
+        folder: that folder, as a `Path`.
+        module_name: the name of the module whose output the rows are.
+        n_rows: the number of rows.
+        dim: D, the width of a row.
+        dtype: the rows' dtype, which is that of the module's output.
+        n_sequences: the number of sequences, over all batches.
+
+    Raises:
+        ValueError: if the cache is unfinished. Calling `cache_activations` again finishes it.
 
     Example:
-        >>> cache = ActivationCache("activations")  # doctest: +SKIP
-        >>> first_rows = cache.take(torch.arange(10))  # doctest: +SKIP
+        >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 8))
+        >>> input_ids = torch.tensor([[5, 6, 7], [8, 9, 10]])
+        >>> cache = fastatlas.cache_activations(model, "0", [input_ids], "activations")
+        >>> reopened = fastatlas.ActivationCache("activations")
+        >>> reopened.n_rows, reopened.dim, reopened.n_sequences
+        (6, 8, 2)
     """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -53,13 +67,44 @@ class ActivationCache:
         return (shard.rows for shard in self.shards())
 
     def shards(self) -> Iterator[Shard]:
-        """The rows in order, with their tokens, one file at a time."""
+        """Read the rows in order, one file at a time, with the token that each came from.
+
+        A row's sequence is numbered over all batches. Its position is its column in `input_ids`, padding
+        included. In a convolutional map, each image is a sequence, and its positions are counted row by row.
+
+        Returns:
+            An iterator of named tuples. Each has the `rows` `[n, D]`, and their `token_ids`, `sequences` and
+                `positions`, all `[n]`. A row with no token has the id -1.
+
+        Example:
+            >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 8))
+            >>> input_ids = torch.tensor([[5, 6, 7], [8, 9, 10]])
+            >>> cache = fastatlas.cache_activations(model, "0", [input_ids], "activations")
+            >>> for shard in cache.shards():
+            ...     print(shard.token_ids.tolist(), shard.sequences.tolist(), shard.positions.tolist())
+            [5, 6, 7, 8, 9, 10] [0, 0, 0, 1, 1, 1] [0, 1, 2, 0, 1, 2]
+        """
         return (file.read() for file in self._files if file.n_rows)
 
     def tokens(self, sequence: int) -> Tensor:
-        """A sequence's token ids [L], with -1 for the padding and for the tokens that `mask` left out.
+        """Read the token ids of one sequence.
 
-        A cache in format 1 stored the tokens that `mask` left out, and gives them here.
+        Args:
+            sequence: its number, counted over all batches.
+
+        Returns:
+            The ids `[L]`, with -1 for padding and for the tokens that `mask` left out. A cache from release
+                0.1.0 stored the tokens that `mask` left out, and gives them here.
+
+        Raises:
+            IndexError: if the cache has no such sequence.
+
+        Example:
+            >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 8))
+            >>> input_ids = torch.tensor([[5, 6, 7], [8, 9, 10]])
+            >>> cache = fastatlas.cache_activations(model, "0", [input_ids], "activations")
+            >>> cache.tokens(1).tolist()
+            [8, 9, 10]
         """
         return self._tokens(sequence, with_masked=True)
 
@@ -72,7 +117,25 @@ class ActivationCache:
         return self._files[index].tokens(own_sequence, int(sequence), with_masked)
 
     def take(self, indices: Tensor) -> Tensor:
-        """The rows [n, D] at `indices` [n], read without the rest."""
+        """Read some rows, without reading the others.
+
+        Args:
+            indices: the rows' numbers, as a tensor `[n]` of int64 or int32. They may come in any order.
+
+        Returns:
+            The rows `[n, D]` in that order, on the CPU.
+
+        Raises:
+            IndexError: if an index is negative, or not below `n_rows`.
+
+        Example:
+            >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 8))
+            >>> input_ids = torch.tensor([[5, 6, 7], [8, 9, 10]])
+            >>> cache = fastatlas.cache_activations(model, "0", [input_ids], "activations")
+            >>> rows = cache.take(torch.tensor([4, 0]))
+            >>> torch.equal(rows, model(torch.tensor([9, 5])))
+            True
+        """
         _checks.tensor("indices", indices)
         if indices.ndim != 1 or indices.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"indices must be integers [n], got {indices.dtype} of {list(indices.shape)}")

@@ -148,28 +148,46 @@ def cache_activations(
     channel_dim: int | None = None,
     shard_bytes: int = 1 << 26,
 ) -> ActivationCache:
-    """Run the model once, and keep one submodule's output with each row's token id, sequence and position.
+    """Run a model once, and keep one module's output on disk. Padding is left out.
 
-    Called again, it passes over the batches that `folder` already holds, and adds the rest.
-    It runs the first and the last of those batches again, to check that the model still gives their rows.
+    Each row is stored with its token id, its sequence and its position. The rows go into safetensors files
+    called shards.
+
+    The same call again skips the batches that the folder holds, and adds any that follow. First it checks
+    that the batches and the mask are the same as before. It also runs the first and the last stored batch,
+    and compares their rows. So it notices any change to the model that shows in those two batches.
 
     Args:
-        model, module_name, batches, mask, channel_dim: as for `collect`. `batches` may be a generator.
-            The ids of the tokens that `mask` leaves out are not stored.
-        folder: where the shards go.
-        shard_bytes: a shard ends with the batch that takes it past this size. A kill loses at most one.
+        model: any `nn.Module`.
+        module_name: a name from `model.named_modules()`. The first tensor of that module's output is used, on
+            every call of the module and before its forward hooks.
+        batches: an iterable of the model's inputs. A dict is passed as keywords, and a tuple or a list as
+            arguments. Their tensors are moved to the model's device.
+        folder: where to write. Give each process a folder of its own.
+        mask: a function that chooses the rows, such as `after_first_token`. It is called with the model's
+            arguments, and returns a flag for each token `[B, L]` or for each row, true for those that count.
+            The other rows and their token ids are not stored. The stored rows may still depend on those
+            tokens, so share a cache only as you would share its text.
+        channel_dim: the dimension of the output along which a row lies. Give 1 for a convolutional map
+            `[B, C, H, W]`, which then has a row of C numbers for each position. By default it is the last
+            dimension, and such a map is refused. -1 takes the last dimension with no check.
+        shard_bytes: a shard ends with the batch that brings it to this size, by default 64 MiB. A killed
+            process loses at most one shard.
 
     Returns:
         The finished `ActivationCache`.
 
     Raises:
-        ValueError: if the folder holds the rows of another model, module, mask or batches.
+        ValueError: if the folder holds the rows of another model, module, mask or batches. The folder is then
+            unchanged. Also if a row that counts holds NaN or infinity, and in the cases that `collect` lists.
         RuntimeError: if another call is writing to the folder.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Embedding(100, 8), torch.nn.Linear(8, 1))
-        >>> cache_activations(model, "0", torch.randint(100, (6, 5)).split(2), "activations").n_rows
-        30
+        >>> batches = torch.randint(100, (6, 5)).split(2)  # 6 sequences of 5 tokens, in 3 batches
+        >>> cache = fastatlas.cache_activations(model, "0", batches, "activations")
+        >>> cache.n_rows, cache.dim
+        (30, 8)
     """
     activations = Activations(model, module_name, batches, mask, channel_dim)
     _checks.positive_int("shard_bytes", shard_bytes)

@@ -22,30 +22,40 @@ def insert(
     channel_dim: int | None = None,
     skip_padding: bool = True,
 ) -> InsertedAtlas:
-    """Put `layer` on the output of a submodule for good, as part of the model.
+    """Make a layer a lasting part of a model, on the output of one of its modules, as PEFT adds an adapter.
 
-    The model is changed in place. It gains the layer's parameters, and its own keep their names.
-    The padding, and the rows far beyond the layer's data, pass through unchanged.
+    The model is changed in place. It then runs the layer in every call, and is trained, copied and saved
+    with it. The module gains a child named `inserted_atlas`, and the model's own parameters keep their names.
+    A model may hold several atlases, one on each module.
+
+    Train the layer on that module's output first, or at least call `layer.initialize` on a sample of it.
+    Padding passes through unchanged, and so do rows that lie far beyond the layer's data, as in `attach`.
 
     Args:
-        model: any module. DDP and FSDP must wrap it afterwards; PEFT and `torch.compile` may come first.
-        module_name: a name from `model.named_modules()`. The first tensor h of its output is changed.
-        layer: it moves to that module's device, and keeps its dtype. Float32 suits a 16-bit model too.
-        mode: "blend" gives h + share * (layer(h) - h), with a trained share that starts at 0. So the model's
-            output is at first the same as before. "replace" gives layer(h).
-        channel_dim: the dimension of h along which a row lies: 1 for a convolutional map [B, C, H, W].
-            By default it is the last one, and such a map is refused, at the latest when the model runs.
-        skip_padding: if False, the padding goes through the layer like any other row. This is for models
-            whose padding cannot be found, which are otherwise refused when they run.
+        model: any `nn.Module`. Wrap it in DDP or FSDP afterwards. PEFT and `torch.compile` may come first.
+            Cast or quantise it before you insert.
+        module_name: a name from `model.named_modules()`, of a module that the model calls. The first tensor
+            of its output is changed. Below, that tensor is h.
+        layer: the `AtlasAutoencoder`. It moves to that module's device, and keeps its dtype. Keep it in
+            float32 in a 16-bit model too, where small updates would be rounded away.
+        mode: "blend" gives `h + share * (layer(h) - h)`. The share is a parameter that starts at 0, so the
+            model's output is at first the same as before. "replace" gives `layer(h)`.
+        channel_dim: the dimension of the output along which a row lies. Give 1 for a convolutional map
+            `[B, C, H, W]`, which then has a row of C numbers for each position. By default it is the last
+            dimension, and such a map is refused. -1 takes the last dimension with no check.
+        skip_padding: if False, padding goes through the layer like any other row. This is for models whose
+            padding cannot be found, which are otherwise refused when they run.
 
     Returns:
-        The inserted module, with the attributes `layer` and `share`.
+        The `InsertedAtlas`, with the attributes `layer` and `share`.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
-        >>> inserted = insert(model, "0", AtlasAutoencoder(8, n_charts=4, chart_dim=2))
-        >>> inserted.share.item()
-        0.0
+        >>> x = torch.randn(10, 4)
+        >>> before = model(x)
+        >>> inserted = fastatlas.insert(model, "0", fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2))
+        >>> inserted.share.item(), torch.equal(model(x), before)
+        (0.0, True)
     """
     settings = Settings(mode, channel_dim, skip_padding).checked()
     if not isinstance(layer, AtlasAutoencoder):
@@ -65,13 +75,14 @@ def remove_inserted(model: nn.Module) -> dict[str, InsertedAtlas]:
         model: a model that `insert` or `load_inserted` was given, or a wrapper of it.
 
     Returns:
-        The modules that were taken out, by the names of the modules that they followed.
+        A dict from the name of each module that had an atlas to the `InsertedAtlas` that was taken out.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
-        >>> inserted = insert(model, "0", AtlasAutoencoder(8, n_charts=4, chart_dim=2))
-        >>> list(remove_inserted(model))
-        ['0']
+        >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+        >>> inserted = fastatlas.insert(model, "0", layer)
+        >>> fastatlas.remove_inserted(model) == {"0": inserted}
+        True
     """
     removed = names.named_atlases(_modules.find(model, ""))
     for module in list(model.modules()):
@@ -84,19 +95,24 @@ def remove_inserted(model: nn.Module) -> dict[str, InsertedAtlas]:
 def save_inserted(
     model: nn.Module, folder: str | os.PathLike[str], *, state_dict: Mapping[str, Tensor] | None = None
 ) -> None:
-    """Save a model's inserted atlases, with where and how they sit, and none of the model's own weights.
+    """Save a model's inserted atlases, with their places and settings, and none of the model's own weights.
 
-    A save that fails or is killed leaves the folder's earlier save whole.
+    The folder gets JSON and safetensors files, and no code. A save that fails or is killed leaves the
+    folder's earlier save whole. `load_inserted` reads it.
 
     Args:
         model: a model with inserted atlases, or a wrapper of it. Under FSDP2, all ranks must call this.
         folder: where to write. It is created if need be, and its other files stay.
         state_dict: the model's state dict, if you have gathered it. One rank can then save alone.
 
+    Raises:
+        ValueError: if the model has no inserted atlas.
+
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
-        >>> inserted = insert(model, "0", AtlasAutoencoder(8, n_charts=4, chart_dim=2))
-        >>> save_inserted(model, "atlas")
+        >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+        >>> inserted = fastatlas.insert(model, "0", layer)
+        >>> fastatlas.save_inserted(model, "atlas")
     """
     if not atlases_in(_modules.find(model, "")):
         raise ValueError(f"model must hold an atlas from insert, got a {type(model).__name__} with none")
@@ -106,24 +122,34 @@ def save_inserted(
 def load_inserted(
     model: nn.Module, folder: str | os.PathLike[str], *, strict: bool = True
 ) -> dict[str, InsertedAtlas]:
-    """Insert the atlases that a folder holds. If anything does not fit, the model is left as it was.
+    """Insert the atlases that a folder holds into a model.
 
-    Where the model already has an atlas of the same kind, that one gets the saved values.
+    Where the model already has an atlas of the same kind, that one gets the saved values. So to load a layer
+    with a custom gate, first insert one that is built like it.
 
     Args:
-        model: a model like the one that was saved. Either may be wrapped by PEFT or `torch.compile`.
-        folder: what `save_inserted` wrote, or the `save_pretrained` of a model with inserted atlases.
-        strict: refuse a model whose parameters have other names or shapes. Their values are not compared.
+        model: a model like the one that was saved. Either may be wrapped by PEFT or `torch.compile`. Wrap it
+            in DDP or FSDP afterwards.
+        folder: what `save_inserted` wrote. The `save_pretrained` of transformers or PEFT writes the same for
+            a model with inserted atlases.
+        strict: whether to refuse a model whose parameters have other names or shapes than the saved model's.
+            Their values are not compared. Pass False if you have only resized or quantised the model, or
+            changed its head.
 
     Returns:
-        The inserted modules, by the names of the modules that hold them. An atlas on an `nn.Sequential` is
-        held by its last module.
+        A dict from each module's name to its `InsertedAtlas`. An atlas on an `nn.Sequential` has the name of
+            that module's last child.
+
+    Raises:
+        ValueError: if the saved atlases do not fit the model. The model is left as it was.
 
     Example:
-        >>> model, fresh = (torch.nn.Sequential(torch.nn.Linear(4, 8)) for _ in range(2))
-        >>> inserted = insert(model, "0", AtlasAutoencoder(8, n_charts=4, chart_dim=2))
-        >>> save_inserted(model, "atlas")
-        >>> load_inserted(fresh, "atlas")["0"].layer.n_charts
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
+        >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+        >>> inserted = fastatlas.insert(model, "0", layer)
+        >>> fastatlas.save_inserted(model, "atlas")
+        >>> fresh = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
+        >>> fastatlas.load_inserted(fresh, "atlas")["0"].layer.n_charts
         4
     """
     present = names.named_atlases(_modules.find(model, ""))

@@ -39,13 +39,23 @@ class Settings(NamedTuple):
 
 
 class InsertedAtlas(nn.Module):
-    """What `insert` returns. The model runs it on the output of one of its modules.
+    """An atlas inside a model, as `insert` returns it. The model runs it on the output of one module.
+
+    Left to an optimizer, `share` tends to stay near 0, and the model then bypasses the atlas. So freeze it,
+    and raise it yourself as you train.
 
     Attributes:
         layer: the `AtlasAutoencoder`.
-        share: [1], how far the output moves from the module's own (0) to the layer's (1). In mode "blend" it
-            is a parameter, which starts at 0. In mode "replace" it is always 1.
-        mode, channel_dim, skip_padding: as `insert` was given them. Only the last can be set afterwards.
+        share: how far the output moves from the module's own (0) to the layer's (1), as a tensor `[1]`. In
+            mode "blend" it is a parameter, which starts at 0. In mode "replace" it is always 1.
+        skip_padding: whether padding passes through unchanged. You may set it.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
+        >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+        >>> inserted = fastatlas.insert(model, "0", layer)
+        >>> inserted.share.requires_grad_(False).fill_(0.5).item()
+        0.5
     """
 
     share: Tensor
@@ -61,25 +71,76 @@ class InsertedAtlas(nn.Module):
 
     @property
     def mode(self) -> str:
+        """How the layer's output enters the model. It is fixed by `insert`.
+
+        Returns:
+            "blend" or "replace".
+
+        Example:
+            >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
+            >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+            >>> inserted = fastatlas.insert(model, "0", layer, mode="replace")
+            >>> inserted.mode
+            'replace'
+        """
         return self._mode
 
     @property
     def channel_dim(self) -> int | None:
+        """The dimension of the module's output along which a row lies. It is fixed by `insert`.
+
+        Returns:
+            That dimension, or None for the default, which is the last one.
+
+        Example:
+            >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, kernel_size=3))
+            >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+            >>> fastatlas.insert(model, "0", layer, channel_dim=1).channel_dim
+            1
+        """
         return self._channel_dim
 
     @property
-    def settings(self) -> Settings:
+    def _settings(self) -> Settings:
         return Settings(self.mode, self.channel_dim, self.skip_padding)
 
     def reset_parameters(self) -> None:
-        """Set `share` to its first value. The layer has its own `reset_parameters`."""
+        """Set `share` to its first value. The layer has its own `reset_parameters`.
+
+        Example:
+            >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
+            >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+            >>> inserted = fastatlas.insert(model, "0", layer)
+            >>> inserted.share.requires_grad_(False).fill_(0.5).item()
+            0.5
+            >>> inserted.reset_parameters()
+            >>> inserted.share.item()
+            0.0
+        """
         nn.init.constant_(self.share, 0 if self.mode == "blend" else 1)
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.settings._asdict().items())
+        return ", ".join(f"{name}={value!r}" for name, value in self._settings._asdict().items())
 
     def forward(self, activations: Tensor, *_: Any, counted: Tensor | None = None, **__: Any) -> Tensor:
-        """Change the rows of `activations` [..., D] that the flags `counted` [...] mark."""
+        """Move activations towards the layer's reconstruction of them. The model calls this by itself.
+
+        Args:
+            activations: the rows h, `[..., D]`.
+            counted: bool flags `[...]`, true for the rows to change. By default, all rows are changed but
+                those that lie far beyond the layer's data.
+
+        Returns:
+            The rows `h + share * (layer(h) - h)`, in the shape and dtype of h.
+
+        Example:
+            >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))
+            >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+            >>> inserted = fastatlas.insert(model, "0", layer, mode="replace")
+            >>> rows = torch.randn(10, 8)
+            >>> torch.allclose(inserted(rows), layer(rows), atol=1e-6)
+            True
+        """
         if counted is None:
             # A module that runs all its children in turn, as `nn.Sequential` does, calls this one too.
             if FOLLOWER.context is not None:

@@ -78,7 +78,7 @@ def _write(model: nn.Module, folder: Path, states: States) -> None:
             raise ValueError(f"the share of the atlas at {module_name!r} must be finite, got {share}")
         layer_folder = layer_folders.setdefault(layer, files.new_layer_folder())
         save_layers[layer_folder] = functools.partial(layer.save_pretrained, state_dict=_layer_state(state))
-        entries.append(Entry(module_name, *inserted.settings, share, layer_folder))
+        entries.append(Entry(module_name, *inserted._settings, share, layer_folder))
     files.write(folder, Manifest(entries, names.weight_shapes(model)), save_layers)
 
 

@@ -44,18 +44,27 @@ def after_first_token(
     inputs_embeds: Tensor | None = None,
     **others: Any,
 ) -> Tensor:
-    """A `mask` that drops the padding and each sequence's first token.
+    """Leave out the padding and each sequence's first token. Pass this function itself as a `mask`.
 
-    It knows left and right padding, packed sequences, and the steps of `generate`.
+    A language model's first token often has far larger activations than the others. This finds it with left
+    or right padding, and in the steps of `generate`. In a packed batch it finds each sequence by
+    `position_ids`, or by an attention mask that numbers the sequences.
 
     Args:
-        input_ids, attention_mask, inputs_embeds, others: a language model's arguments.
+        input_ids: the model's token ids, `[B, L]`, for B sequences of length L.
+        attention_mask: the model's attention mask, which is 0 for padding.
+        inputs_embeds: the tokens' vectors, `[B, L, D]`, if the model gets them in place of ids.
+        **others: the model's other keywords, such as `position_ids`.
 
     Returns:
-        [B, L] flags, true for the tokens that count.
+        Bool flags `[B, L]`, true for the tokens that count.
+
+    Raises:
+        ValueError: if the arguments do not show where the sequences begin.
 
     Example:
-        >>> after_first_token(torch.tensor([[0, 7, 8]]), torch.tensor([[0, 1, 1]]))
+        >>> input_ids, attention_mask = torch.tensor([[0, 7, 8]]), torch.tensor([[0, 1, 1]])
+        >>> fastatlas.after_first_token(input_ids, attention_mask)
         tensor([[False, False,  True]])
     """
     inputs = inputs_embeds if input_ids is None else input_ids
