@@ -21,7 +21,7 @@ from fastatlas.models import (
 
 if TYPE_CHECKING:
     from fastatlas import plots
-    from fastatlas.analysis import Description, circular_coordinates, describe, orientable
+    from fastatlas.analysis import Description, circular_coordinates, describe, layout, orientable, pieces
     from fastatlas.checking import BenchmarkReport, ParityReport, assert_parity, benchmark, check_parity
     from fastatlas.fitting import FitResult, fit
     from fastatlas.models.cache import ActivationCache, cache_activations
@@ -62,9 +62,11 @@ __all__ = [
     "describe",
     "fit",
     "insert",
+    "layout",
     "load_inserted",
     "ops",
     "orientable",
+    "pieces",
     "plots",
     "read_topology",
     "record_losses",
@@ -80,7 +82,9 @@ _LAZY = {
     "Description": "fastatlas.analysis",
     "circular_coordinates": "fastatlas.analysis",
     "describe": "fastatlas.analysis",
+    "layout": "fastatlas.analysis",
     "orientable": "fastatlas.analysis",
+    "pieces": "fastatlas.analysis",
     "BenchmarkReport": "fastatlas.checking",
     "ParityReport": "fastatlas.checking",
     "assert_parity": "fastatlas.checking",

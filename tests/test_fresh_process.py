@@ -52,7 +52,8 @@ PROGRAMS = {
     "assert isinstance(record, fastatlas.LossRecord) and record.total > 0",
     "analysis": LAYER + "layer(x); found = fastatlas.read_topology(layer.overlap.compute()); "
     "assert fastatlas.circular_coordinates(layer, found, x).shape == (300, 1); "
-    "fastatlas.orientable(layer, found); "
+    "assert fastatlas.layout(layer, found, x).shape == (300, 2); "
+    "assert not fastatlas.pieces(layer, found, x).any(); fastatlas.orientable(layer, found); "
     "found = fastatlas.describe(layer, fastatlas.cache_activations(torch.nn.Tanh(), '', [x], 'a')); "
     "assert isinstance(found, fastatlas.Description); found.save_html('a.html')",
     "check_parity": LAYER + "report = fastatlas.check_parity(layer, x); "

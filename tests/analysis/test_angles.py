@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -7,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse, stats
 
+from benchmarks.topology.shapes import SHAPES, cloud
 from examples.angle_errors import angle_errors
 from fastatlas import AtlasAutoencoder, Nerve, circular_coordinates, fit, orientable, read_topology
-from fastatlas.analysis.shape import forms
+from fastatlas.analysis.shape import cocycles
 from tests.analysis.helpers import atlas, ring, shape_atlas
 
 TURNS = np.random.default_rng(0).uniform(0, 2 * np.pi, (6000, 2))
@@ -59,6 +61,65 @@ def test_a_tail_takes_no_share_of_the_angle():
     assert angle_errors(circular_coordinates(layer, topology, CIRCLE), TURNS[:1500, 0]).max() < 6
 
 
+@pytest.mark.parametrize(("dim", "noise"), [(2, 0.01), (6, 0.08)])
+@pytest.mark.parametrize("uniform", [False, True])
+def test_rows_on_a_tail_have_no_angle(dim, noise, uniform):
+    tail = np.column_stack([np.linspace(1, 4, 800), np.zeros(800)])
+    rows = np.random.default_rng(0).normal(np.pad(np.vstack([CIRCLE, tail]), ((0, 0), (0, dim - 2))), noise)
+    angles = circular_coordinates(*atlas(rows, 50, 1), rows, uniform=uniform)
+    assert angles[:1500].isfinite().all()
+    assert angles[rows[:, 0] > 1.7].isnan().all()
+
+
+@given(st.integers(0, 100), st.integers(20, 60))
+def test_each_lobe_of_a_figure_of_eight_has_its_own_angle(seed, n_charts):
+    t = TURNS[:2000, 0]
+    rows = np.column_stack([np.sin(t), np.sin(t) * np.cos(t)])
+    has_angle = circular_coordinates(*atlas(rows, n_charts, 1, seed=seed), rows).isfinite().numpy()
+    on_the_left, on_the_right = has_angle[rows[:, 0] < -0.4], has_angle[rows[:, 0] > 0.4]
+    assert on_the_left[0].sum() == 1 and (on_the_left == on_the_left[0]).all()
+    assert (on_the_right == ~on_the_left[0]).all()
+    assert has_angle.any(1).all()
+
+
+def test_loops_that_share_an_arc_each_advance_evenly_and_skip_the_third_arc():
+    side = np.linspace(0, 2, 300)[:, None]
+    corners = np.array([[0, 0], [2, 0], [2, 2], [0, 2]])
+    square = np.vstack(
+        [start + side * (end - start) / 2 for start, end in itertools.pairwise(corners[[0, 1, 2, 3, 0]])]
+    )
+    squares = [square, square * [-1, 1]]  # they share the side at x = 0
+    layer, topology = atlas(np.unique(np.vstack(squares), axis=0), 70, 1)
+    for own, other in (squares, squares[::-1]):
+        angles = circular_coordinates(layer, topology, own)
+        (column,) = angles.isfinite().all(0).nonzero()[:, 0]
+        assert angle_errors(angles[:, column, None], np.linspace(0, 2 * np.pi, 1200)).max() < 10
+        assert circular_coordinates(layer, topology, other[abs(other[:, 0]) > 0.5])[:, column].isnan().all()
+
+
+def test_a_sphere_that_touches_a_ring_has_no_angle():
+    sphere = np.random.default_rng(0).normal(size=(3000, 3))
+    sphere = sphere / np.linalg.norm(sphere, axis=1, keepdims=True) + [2, 0, 0]
+    rows = np.vstack([np.pad(CIRCLE, ((0, 0), (0, 1))), sphere])
+    angles = circular_coordinates(*atlas(rows, 90, 2), rows)
+    assert angles[:1500].isfinite().all() and angles[rows[:, 0] > 2].isnan().all()
+
+
+@pytest.mark.parametrize("name", ["long cylinder", "cone", "torus", "square with a small hole"])
+def test_every_row_of_a_surface_around_its_holes_has_its_angles(name):
+    around, height = TURNS[:, 0], TURNS[:, 1] / np.pi - 1
+    square = TURNS / np.pi - 1
+    rows = {
+        "long cylinder": np.column_stack([ring(around), 8 * height]),
+        "cone": np.column_stack([ring(around) * (2 + height)[:, None], 2 * height]),
+        "torus": cloud(SHAPES["torus"], 0),
+        "square with a small hole": square[np.hypot(*square.T) > 0.25],
+    }[name]
+    layer, topology = atlas(rows, 200, 2)
+    assert topology.betti[1] == (2 if name == "torus" else 1)
+    assert circular_coordinates(layer, topology, rows).isfinite().all()
+
+
 def test_the_angle_follows_length_or_else_the_rows():
     truth = np.random.default_rng(0).vonmises(0, 1, 4000)
     layer, topology = atlas(ring(truth), 40, 1)
@@ -90,23 +151,21 @@ def test_a_klein_bottle_has_a_second_loop_mod_2_but_no_second_angle():
 def test_each_piece_has_its_own_angle():
     layer, topology = atlas(np.vstack([CIRCLE, CIRCLE + 5]), 40, 1)
     for uniform in (False, True):
-        with pytest.warns(UserWarning, match="2 pieces"):
-            angles = circular_coordinates(layer, topology, np.stack([CIRCLE, CIRCLE + 5]), uniform=uniform)
-        own = angles.sum(1).argmax(1)
+        angles = circular_coordinates(layer, topology, np.stack([CIRCLE, CIRCLE + 5]), uniform=uniform)
+        own = angles.nansum(1).argmax(1)
         assert sorted(own.tolist()) == [0, 1]
         for piece, column in zip(angles, own, strict=True):
             assert angle_errors(piece[:, column, None], TURNS[:1500, 0]).max() < 10
-            assert not piece[:, 1 - column].any()
+            assert piece[:, 1 - column].isnan().all()
 
 
 def test_far_circles_of_different_sizes():
     rows = np.stack([CIRCLE, 1000 * CIRCLE + 5000])
     result = fit(rows, 1, steps=0, progress=False)
     assert result.layer.gate.offsets is not None
-    with pytest.warns(UserWarning, match="2 pieces"):
-        angles = circular_coordinates(result.layer, result.topology, rows)
-    for piece in angles:
-        assert angle_errors(piece, TURNS[:1500, 0]).max() < 6
+    for piece in circular_coordinates(result.layer, result.topology, rows):
+        own = piece[:, ~piece.isnan().all(0)]
+        assert own.shape[1] == 1 and angle_errors(own, TURNS[:1500, 0]).max() < 6
 
 
 def test_a_dead_chart_borrows_from_its_neighbour():
@@ -135,17 +194,23 @@ def test_any_table_gives_the_same_angles_and_changes_nothing():
 
 
 @given(st.integers(0, 1000))
-def test_the_forms_span_the_hodge_laplacians_null_space(seed):
+def test_the_harmonic_cocycles_span_the_hodge_laplacians_null_space(seed):
     joined = np.triu(np.random.default_rng(seed).uniform(size=(14, 14)) < 0.3, 1)
     nerve = Nerve(1.0 * (joined | joined.T), 0.5)
     if b1 := nerve.betti()[1]:
-        cocycles = forms.whole_cocycles(nerve, 14)
-        form, _ = forms.harmonic(cocycles, nerve.edges, sparse.eye_array(len(cocycles), format="csr"), 14)
+        counts = cocycles.integer_cocycles(nerve, nerve.loops(), 14)
+        identity = sparse.eye_array(len(counts), format="csr")
+        form, _ = cocycles.harmonic_cocycles(counts, nerve.edges, identity, 14)
         assert np.linalg.matrix_rank(form) == b1 and np.abs(nerve.laplacian(1) @ form).max() < 1e-9
 
 
 def test_a_loop_that_is_run_twice_makes_two_turns():
-    assert np.abs(forms._made_whole(np.array([[0], [1], [0.5], [-1.5]]))).tolist() == [[0], [2], [1], [3]]
+    assert np.abs(cocycles._without_fractions(np.array([[0], [1], [0.5], [-1.5]]))).tolist() == [
+        [0],
+        [2],
+        [1],
+        [3],
+    ]
 
 
 def test_requests_that_cannot_be_met():

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.topology.shapes import SHAPES, cloud
-from fastatlas import orientable
+from fastatlas import orientable, read_topology
 from tests.analysis.helpers import atlas, shape_atlas
 
 TRUTH = {
@@ -71,6 +71,36 @@ def test_no_coarse_klein_bottle_is_called_orientable(seed):
     rows = cloud(SHAPES["Klein bottle"], seed, noise=0.02)[:1500]
     for n_charts in (14, 28):
         assert orientable(*atlas(rows, n_charts, 2, seed=seed)) is not True
+
+
+def with_random_planes(layer):
+    """The layer, with charts whose planes say nothing about the surface."""
+    layer = copy.deepcopy(layer).requires_grad_(False)
+    layer.enc_weight.copy_(torch.linalg.qr(torch.randn(layer.n_charts, layer.dim, 2)).Q.mT)
+    layer.dec_weight.copy_(layer.enc_weight.mT)
+    return layer
+
+
+@pytest.mark.parametrize("name", TRUTH)
+@pytest.mark.parametrize("field", [2, 3])
+def test_only_a_closed_surface_with_a_void_is_orientable_whatever_its_planes(name, field):
+    layer, _ = surface(name)
+    topology = read_topology(layer.overlap.compute(), field=field)
+    expected = True if name in ("sphere", "torus") else None
+    assert orientable(with_random_planes(layer), topology) is expected
+
+
+def test_a_rough_sphere_is_orientable():
+    layer, topology, _ = shape_atlas("sphere", 150, noise=0.2)
+    assert topology.betti == (1, 0, 1) and orientable(layer, topology) is True
+
+
+@pytest.mark.parametrize(("other", "expected"), [("sphere", True), ("Mobius band", None)])
+def test_a_void_speaks_only_for_its_own_piece(other, expected):
+    rows = np.vstack([cloud(SHAPES["sphere"], 0), cloud(SHAPES[other], 1) + 4])
+    layer, topology = atlas(rows, 160, 2)
+    assert topology.betti[0] == 2 and topology.betti[2] >= 1
+    assert orientable(with_random_planes(layer), topology) is expected
 
 
 def test_a_bent_disc():

@@ -316,6 +316,10 @@ def test_fit_and_what_is_read_from_it():
         angles = fastatlas.circular_coordinates(layer, topology, rows, uniform=uniform).cpu()[:, 0]
         assert max(abs(np.exp(1j * (angles + sign * ANGLES).numpy()).mean()) for sign in (1, -1)) > 0.95
     assert fastatlas.orientable(layer, topology) == fastatlas.orientable(copy.deepcopy(layer).cpu(), topology)
+    for call in (fastatlas.layout, fastatlas.pieces):
+        found = call(layer, topology, CIRCLE.to(DEVICE))
+        assert found.device == DEVICE
+        assert_same(found, call(copy.deepcopy(layer).cpu(), topology, CIRCLE))
     assert fastatlas.Nerve(ops.overlap(layer.route(CIRCLE.to(DEVICE)).alpha), 1e-5).betti() == (1, 1)
 
     rows = CIRCLE.to(DEVICE)

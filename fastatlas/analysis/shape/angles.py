@@ -1,46 +1,70 @@
-"""An angle around each loop, for any row."""
+"""Each row's angle around each loop.
 
-import math
+1. `loop_charts.py` finds the charts that lie on each loop.
+2. `chart_angles.py` gives those charts an angle, and a slope for the rows inside them.
+3. A row gets the circular mean of its charts' estimates, weighted by the gate.
+4. The angle is stretched so that it advances evenly with the length of a curve, or with the number of rows.
+
+Angles are in turns until the last step: 1 is once around the loop.
+"""
+
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from scipy.sparse import csgraph
 from scipy.special import ndtr
 from torch import Tensor
 
-from fastatlas.analysis.rows import Rows, blocks, flattened, inspecting
-from fastatlas.analysis.shape import pairing
-from fastatlas.analysis.shape.turning import Turning, find_turning, lengths_along
+from fastatlas.analysis.rows import Rows
+from fastatlas.analysis.shape.chart_angles import ChartAngles, cumulative_length, fit_chart_angles
+from fastatlas.analysis.shape.chart_graph import ChartGraph, chart_graph
+from fastatlas.analysis.shape.checks import check_pair, tracked_overlaps
+from fastatlas.analysis.shape.cocycles import integer_cocycles
+from fastatlas.analysis.shape.loop_charts import Mask, charts_on_loops
+from fastatlas.analysis.shape.routed_rows import RoutedRows, for_each_row
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.ops import _frame
 from fastatlas.topology.persistence import Floats
 from fastatlas.topology.reading import Topology
 
 MAX_LOOPS = 64
-_KNOTS = 1024  # of the map that evens an angle out
-_WIDTH = 2 / 3  # of a chart's mass, over its reach: less follows the density's detail, and its noise too
+_N_BINS = 1024  # of angle, in which the rows' mass is counted
+# A chart's mass is smoothed over this share of the angle to its neighbours. Less would follow the density's
+# detail more closely, and its noise too.
+_MASS_WIDTH = 2 / 3
+
+
+class _Loop(NamedTuple):
+    """All that is needed to give a row its angle around one loop."""
+
+    is_on_loop: Mask  # [m]
+    angles: Floats  # [m], as in `ChartAngles`
+    slopes: Floats  # [m, 1, D]
+    spreads: Floats  # [m]
+    cumulative: Floats  # the length or mass up to evenly spaced angles from 0 to 1
 
 
 def circular_coordinates(
     layer: AtlasAutoencoder, topology: Topology, x: Rows, *, uniform: bool = False
 ) -> Tensor:
-    """The angle of each row of x [..., D] around each loop: [..., b1], in [0, 2 pi).
+    """The angle of each row around each loop of the shape.
 
     Column k goes once around `topology.nerve.loops()[k]`. Where it starts and which way it runs are
-    arbitrary, and the same for every x, so rows that the layer never saw can be compared with those it did.
-    Rows in another piece than a loop's get the angle 0.
+    arbitrary, but the same for every x. So rows that the layer never saw can be compared with those it did.
+
+    A row that is not on a loop gets NaN for that angle. Such a row lies in another piece, on a tail, or on
+    the other lobe of a figure of eight. Every row of a cylinder or a torus is on its loops.
 
     Args:
         layer: a fitted layer.
         topology: what was read from that layer, such as `FitResult.topology`.
-        x: a tensor or an array, which may be memory-mapped. The result is on a tensor's device.
+        x: rows [..., D], as a tensor or an array, which may be memory-mapped.
         uniform: spread the fitted rows evenly around the circle, by the charts' masses in the layer's
             tracker. By default, the angle advances with the distance along the loop.
 
     Returns:
-        The angles in radians, [..., b1], where b1 is the number of loops.
+        The angles [..., b1], where b1 is the number of loops. Each is in radians, in [0, 2 pi), or NaN.
+        They are on x's device, or on the CPU for an array.
 
     Example:
         >>> angle = torch.linspace(0, 2 * torch.pi, 300)
@@ -49,50 +73,21 @@ def circular_coordinates(
         >>> fastatlas.circular_coordinates(result.layer, result.topology, circle).shape
         torch.Size([300, 1])
     """
-    pairing.check_pair(layer, topology)
-    table, leading = flattened(layer, "x", x)
-    masses = _masses(layer) if uniform else None
-    on_piece = _pieces_of_loops(topology, layer.n_charts)
-    with inspecting(layer):
-        places = pairing.chart_places(layer)
-        points = places.cpu().double().numpy()
-        turning = find_turning(topology.nerve, points, layer.chart_dim)
-        # A dead chart can still win a new row, and then its nearest live chart speaks for it.
-        speaker = np.arange(layer.n_charts)
-        if len(dead := np.setdiff1d(speaker, topology.charts)):
-            speaker[dead] = pairing.nearest_others(places, dead, topology.charts)
-        tables = places, turning.turns, turning.slopes, turning.reach, on_piece
-        by_chart = [torch.as_tensor(values)[speaker].to(places) for values in tables]
-        found = [_turns(layer, block, *by_chart) for block in blocks(layer, table, len(on_piece.T))]
-    turns = torch.cat(found)
-    if (bad := turns.isnan().any(1)).any():
-        raise ValueError(f"x must be finite, got NaN, infinity or overflow in row {int(bad.nonzero()[0])}")
-    for loop, piece in enumerate(on_piece.T):
-        if masses is not None:
-            turns[:, loop] = _shares(turns[:, loop], _masses_along(turning, loop, masses * piece))
-        elif layer.chart_dim == 1 and on_piece[piece].any(0).sum() == 1:  # else the curve forks
-            turns[:, loop] = _shares(
-                turns[:, loop], lengths_along(turning, loop, topology.nerve.edges, points)
-            )
-    angles = 2 * math.pi * turns
-    angles = torch.where(angles < 2 * math.pi, angles, 0)  # rounding can reach a whole turn
-    return angles.view(*leading, turns.shape[1]).to(x.device if isinstance(x, Tensor) else "cpu")
+    check_pair(layer, topology)
+    _check_loops(topology)
+    masses = _chart_masses(layer) if uniform else None
+    graph = chart_graph(layer, topology)
+    loops = _fit_loops(graph, topology, layer.chart_dim, masses)
+
+    def radians_of(routed: RoutedRows) -> Floats:
+        return 2 * np.pi * np.column_stack([_row_angles(routed, loop) for loop in loops])
+
+    radians = for_each_row(layer, graph, x, radians_of)
+    return torch.where(radians >= 2 * np.pi, 0, radians)  # rounding can reach a whole turn
 
 
-def _masses(layer: AtlasAutoencoder) -> Floats:
-    overlaps = pairing.tracked_overlaps(layer)
-    if overlaps is None:
-        raise ValueError(
-            "uniform=True needs the charts' masses, and this layer has tracked no rows. Build it with "
-            "track_overlap=True and pass rows through it in training mode, or use uniform=False"
-        )
-    return overlaps.diagonal()
-
-
-def _pieces_of_loops(topology: Topology, n_charts: int) -> NDArray[np.bool_]:
-    """[m, b1]: whether a chart is in the same piece as a loop."""
-    nerve = topology.nerve
-    n_pieces, n_loops = nerve.betti()
+def _check_loops(topology: Topology) -> None:
+    _, n_loops = topology.nerve.betti()
     if n_loops == 0:
         raise ValueError(
             f"topology must have a loop for an angle to go around, got the Betti numbers {topology.betti}"
@@ -106,53 +101,75 @@ def _pieces_of_loops(topology: Topology, n_charts: int) -> NDArray[np.bool_]:
             "close up when they are run more than once, as on a Klein bottle.",
             stacklevel=3,
         )
-    if n_pieces > 1:
-        warnings.warn(
-            f"The shape has {n_pieces} pieces. Each angle is 0 for the rows outside its own loop's piece.",
-            stacklevel=3,
+
+
+def _chart_masses(layer: AtlasAutoencoder) -> Floats:
+    """[m]: each chart's share of the tracked rows."""
+    overlaps = tracked_overlaps(layer)
+    if overlaps is None:
+        raise ValueError(
+            "uniform=True needs the charts' masses, and this layer has tracked no rows. Build it with "
+            "track_overlap=True and pass rows through it in training mode, or use uniform=False"
         )
-    pieces = csgraph.connected_components(pairing.graph(n_charts, nerve.edges))[1]
-    return np.asarray(pieces[:, None] == pieces[[loop[0] for loop in nerve.loops()]])
+    return overlaps.diagonal()
 
 
-def _turns(
-    layer: AtlasAutoencoder,
-    x: Tensor,
-    places: Tensor,
-    turns: Tensor,
-    slopes: Tensor,
-    reach: Tensor,
-    on_piece: Tensor,
-) -> Tensor:
-    """[n, b1] in [0, 1], on the CPU: the circular mean of what the charts say, weighted by the gate.
+def _fit_loops(graph: ChartGraph, topology: Topology, chart_dim: int, masses: Floats | None) -> list[_Loop]:
+    """Fit each loop's angle to the charts on that loop alone, so that other branches do not bend it."""
+    n_charts = len(graph.centres)
+    paths = topology.nerve.loops()
+    cocycles = integer_cocycles(topology.nerve, paths, n_charts)
+    on_loops = charts_on_loops(paths, cocycles, graph.edges, n_charts, is_curve=chart_dim == 1)
 
-    A mean of points on the circle needs no path between the charts, so a soft gate may weigh any of them.
-    """
-    alpha, charts, main = layer.route(x)
-    rows = _frame.enter(x, layer.shift, layer.scale)
-    inside = (rows @ slopes.flatten(0, 1).T).unflatten(1, turns.shape) - (slopes * places[:, None]).sum(-1)
-    if charts is None:
-        charts = torch.arange(layer.n_charts, device=x.device)[None]
-    else:
-        inside = inside.take_along_dim(charts[..., None].long(), 1)
-    # A slope holds only as far as the chart's neighbours. And a soft gate places a row between the charts
-    # by itself, with less noise, so the slopes fade once no chart has half of the weight.
-    sureness = (2 * alpha.amax(1)).clamp(max=1).square()
-    inside = inside.clamp(-reach[charts], reach[charts]) * sureness[:, None, None]
-    phases, weights = 2 * math.pi * (turns[charts] + inside), alpha[..., None] * on_piece[charts]
-    mean = torch.atan2((weights * phases.sin()).sum(1), (weights * phases.cos()).sum(1))
-    mean = torch.where(rows.isfinite().all(1, keepdim=True), mean * on_piece[main], torch.nan)
-    return (mean / (2 * math.pi) % 1).cpu()
+    loops = {}
+    for is_on_loop in np.unique(on_loops.T, axis=0):  # loops with the same charts, as a torus's, share a fit
+        numbers = np.flatnonzero((is_on_loop == on_loops.T).all(1))
+        is_own_edge = is_on_loop[graph.edges].all(1)
+        edges = graph.edges[is_own_edge]
+        fitted = fit_chart_angles(graph.centres, edges, cocycles[is_own_edge][:, numbers], chart_dim)
+        is_single_curve = chart_dim == 1 and sum(is_on_loop[path].all() for path in paths) == 1
+
+        for column, number in enumerate(numbers):
+            if masses is not None:
+                cumulative = _cumulative_mass(fitted, column, masses * is_on_loop)
+            elif is_single_curve:
+                cumulative = cumulative_length(fitted, column, graph.centres, edges)
+            else:
+                cumulative = np.array([0.0, 1.0])  # which leaves the harmonic angle as it is
+            loops[number] = _Loop(
+                is_on_loop=is_on_loop,
+                angles=fitted.angles[:, column],
+                slopes=fitted.slopes[:, column, None],
+                spreads=fitted.spreads[:, column],
+                cumulative=cumulative,
+            )
+    return [loops[number] for number in sorted(loops)]
 
 
-def _masses_along(turning: Turning, loop: int, masses: Floats) -> Floats:
-    """The mass before evenly spaced turns around `loop`, from 0 to 1: each chart's, spread over its width."""
-    away = np.linspace(0, 1, _KNOTS + 1)[:, None] - turning.turns[:, loop]
-    widths = np.maximum(_WIDTH * turning.reach[:, loop], 1 / _KNOTS)
-    below = np.sum([ndtr((away + lap) / widths) @ masses for lap in (-1, 0, 1)], axis=0)
+def _cumulative_mass(fitted: ChartAngles, column: int, masses: Floats) -> Floats:
+    """The mass up to evenly spaced angles from 0 to 1. Each chart's is a Gaussian around its own angle."""
+    from_charts = np.linspace(0, 1, _N_BINS + 1)[:, None] - fitted.angles[:, column]
+    widths = np.maximum(_MASS_WIDTH * fitted.spreads[:, column], 1 / _N_BINS)
+    # A Gaussian near 0 or 1 wraps around to the other end.
+    below = np.sum([ndtr((from_charts + turn) / widths) @ masses for turn in (-1, 0, 1)], axis=0)
     return np.asarray(below - below[0])
 
 
-def _shares(turns: Tensor, along: Floats) -> Tensor:
-    """How much of a running total, known at evenly spaced turns, lies before each of `turns` [N]."""
-    return torch.from_numpy(np.interp(turns.numpy(), np.linspace(0, 1, len(along)), along / along[-1]))
+def _row_angles(routed: RoutedRows, loop: _Loop) -> Floats:
+    """[n], in [0, 1]: the rows' angles around one loop, or NaN for those whose main chart is not on it."""
+    charts = routed.pair_charts
+    # A slope holds only as far as the chart's neighbours.
+    changes = routed.changes(loop.slopes)[:, 0].clip(-loop.spreads[charts], loop.spreads[charts])
+    # A soft gate places a row between the charts by itself, and with less noise than the slopes do.
+    # So the slopes fade out once no chart has half of the row's weight.
+    fading = np.square(np.minimum(2 * routed.main_weights, 1))
+    estimates = 2 * np.pi * (loop.angles[charts] + changes * fading[routed.pair_rows])
+
+    # The mean is taken of points on a circle, so it does not matter where the angle wraps around.
+    on_circle = np.column_stack([np.cos(estimates), np.sin(estimates)]) * loop.is_on_loop[charts, None]
+    cosines, sines = routed.mean(on_circle).T
+    angles = np.arctan2(sines, cosines) / (2 * np.pi) % 1
+
+    evenly_spaced = np.linspace(0, 1, len(loop.cumulative))
+    stretched = np.interp(angles, evenly_spaced, loop.cumulative / loop.cumulative[-1])
+    return np.where(loop.is_on_loop[routed.main_charts], stretched, np.nan)
