@@ -34,7 +34,7 @@ def _move_files(stage: Path, folder: Path) -> None:
 
 
 def _sync_names(*folders: Path) -> None:
-    """So that a power cut cannot undo a rename once the caller has deleted what it replaces."""
+    """Flush the folders' entries to disk, so that a power cut cannot undo a rename in them."""
     for folder in folders:
         with suppress(OSError):  # not every system can
             descriptor = os.open(folder, os.O_RDONLY)
@@ -46,9 +46,10 @@ def _sync_names(*folders: Path) -> None:
 
 @contextmanager
 def staged(folder: Path, move_in: Callable[[Path], None] | None = None) -> Iterator[Path]:
-    """A scratch folder. Once on disk it becomes `folder` or, if that exists, goes to `move_in`.
+    """Give a scratch folder to write in, and put its files into `folder` when the block ends.
 
-    By default its files then replace their namesakes, one at a time.
+    If `folder` does not exist, the scratch folder is renamed to it. Otherwise `move_in` is called with the
+    scratch folder. By default, each file then replaces the one of the same name.
     """
     with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=nearest_existing(folder)) as scratch:
         stage = Path(scratch, "new")  # a temporary folder's own permissions are private
@@ -74,7 +75,7 @@ def remove_scratch(folder: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """It leaves its name in one step, so that nobody finds part of it there."""
+    """Delete a folder. It is renamed first, so that nobody finds it half deleted."""
     with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder.parent) as scratch:
         os.replace(folder, Path(scratch, "old"))
 

@@ -30,7 +30,10 @@ register_namedtuple = _pytree._register_namedtuple
 
 
 def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which would import the compiler: it runs once, in tracing."""
+    """Mark `function` so that `torch.compile` runs it once, in tracing, and keeps the result.
+
+    This is `torch.compiler.assume_constant_result`, without importing the compiler.
+    """
     vars(function)["_dynamo_marked_constant"] = True
     return function
 
@@ -219,5 +222,5 @@ def keeping_tf32_inherited() -> Iterator[None]:
 
 
 def with_callers_precision() -> contextlib.AbstractContextManager[object]:
-    """Lifts `without_tf32` for the block, in which the user's own code runs."""
+    """Turns `without_tf32` off for the block, in which the user's own code runs."""
     return overrides._pop_mode_temporarily() if _is_without_tf32() else contextlib.nullcontext()

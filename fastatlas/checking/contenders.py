@@ -94,7 +94,11 @@ class LayerContenders:
         return step
 
     def _gate_dtype(self, charts_dtype: torch.dtype) -> torch.dtype:
-        """A top k's matmul can be most of a layer, so it may stay in 16 bits beside float32 charts."""
+        """The dtype for a peer's gate.
+
+        With a top k, the gate's matmul can be most of the work. So it may stay in 16 bits when the charts
+        run in float32.
+        """
         layer = self.layer
         has_top_k = layer.top_k is not None or layer.n_features is not None
         problem = self.problem if has_top_k else self.problem._replace(dtype=charts_dtype)

@@ -1,4 +1,4 @@
-"""The mix of the charts, in the best plain PyTorch that we can write. A faster peer is a welcome patch.
+"""The mix of the charts, in the best plain PyTorch that we can write. A faster peer is welcome.
 
 Each peer takes a `MixCall`, and returns x_hat and the chart error or None. All of them encode with one matmul
 where they can. They unbind rather than index, since the backward pass of an index fills a whole zero tensor.

@@ -87,7 +87,10 @@ def _routed_peers(problem: Problem, dtype: torch.dtype) -> dict[str, Peer]:
 
 
 def peers_for(problem: Problem) -> dict[str, Peer]:
-    """By name. Away from a GPU's tensor cores, casting to float32 may beat 16 bits, so both are offered."""
+    """The peers that can compute `problem`, by name.
+
+    Without a GPU's tensor cores, casting to float32 may beat 16 bits. So both forms are offered there.
+    """
 
     def in_dtype(dtype: torch.dtype) -> dict[str, Peer]:
         return _dense_peers(problem) if problem.top_k is None else _routed_peers(problem, dtype)

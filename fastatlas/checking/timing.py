@@ -32,7 +32,7 @@ def wait_for(device: torch.device) -> None:
 
 
 def seconds_of(call: Callable[[], object]) -> float:
-    """`call` must wait for its device."""
+    """The time that `call` takes. It must wait for its device itself."""
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
@@ -63,7 +63,7 @@ def first_measurement(call: Callable[[], object], device: torch.device, *, compi
 
 
 def calls_in_a_turn(seconds: float) -> int:
-    """For a call that takes about this long."""
+    """How often to repeat, in one turn, a call that takes about this many `seconds`."""
     return max(1, min(_MOST_CALLS_IN_A_TURN, round(_TURN_SECONDS / seconds)))
 
 

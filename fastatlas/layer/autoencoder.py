@@ -166,7 +166,7 @@ class AtlasAutoencoder(GatedCharts, PretrainedMixin):
         self._reset_statistics()
 
     def _is_untouched(self) -> bool:
-        """Whether all that `initialize` would replace is as it was drawn at random. Waits for the device."""
+        """Whether the weights that `initialize` would replace are still random. This waits for the device."""
         gate = self.gate if isinstance(self.gate, tuple(BUILT_IN.values())) else None
         parts: list[Any] = [part for part in (self, gate, self.dictionary) if part is not None]
         return all(part._is_still_random() for part in parts) and not self.initialized

@@ -100,7 +100,7 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
         self._may_be_identity, self._found_identity, self._blurring_dtypes = True, None, ()
 
     def _note_new_frame(self) -> None:
-        """Call this after writing the frame. It waits for the device."""
+        """Update what is cached about the frame. Call this after writing it. It waits for the device."""
         self._may_be_identity, self._found_identity = not self.initialized, None
         self._blurring_dtypes = self._find_blurring_dtypes()
 
@@ -137,7 +137,7 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
 
     @constant_when_compiled
     def _is_identity(self) -> bool:
-        """This waits for the device."""
+        """Whether the frame has no shift and a scale of 1. This waits for the device."""
         return float(self.scale) == 1 and not self.shift.any()
 
     @constant_when_compiled
@@ -171,7 +171,7 @@ class Charts(FullPrecisionBuffers, RandomlyInitialized):
         return contextlib.nullcontext()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast that would blur the charts leaves the weights' dtype as it is."""
+        """Move or cast the layer. If the new dtype is too coarse for the charts, the weights keep theirs."""
         frame = list(self.buffers(recurse=False))
         target = fn(self.scale.new_empty(0))
         if target.dtype in rounding.NARROW_DTYPES and self.scale.element_size() >= 4:

@@ -140,7 +140,7 @@ class LinearGate(_AffineGate):
         self.bias.copy_(bias)
 
     def parameters_for_revived_charts(self, centres: Tensor, parents: Tensor) -> dict[str, Tensor]:
-        """Those of the equivalent distance gate whose centres have an rms radius of 1, like the rows."""
+        """Treat this gate as a distance gate whose centres have an rms radius of 1, and move those."""
         weight, bias = self.affine()
         norms = weight.square().sum(1)
         temperature = 2 * norms.mean().clamp(min=1).rsqrt()

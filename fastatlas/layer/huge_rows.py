@@ -34,11 +34,12 @@ _LEAST_ROWS_TIMES_TIGHTNESS_IF_WIDE = 64
 # Shares of all rows. Ordinary rows that were scaled up form a shape around the centre, so that needs more.
 _LEAST_SHARE_IF_WIDE = 0.002
 _LEAST_SHARE_AROUND_CENTRE = 0.02
-# A shape is judged on some patches, each of a row's nearest neighbours.
-_N_PATCHES = 32
-_LEAST_PATCH_ROWS_PER_AXIS = 8
-_PATCH_SHARE = 1 / 8  # of the group. Smaller patches would show only its noise, and larger ones its bends.
-_MOST_UNEXPLAINED = 0.15  # of a patch's variance, by a flat chart
+# A shape is judged on some neighbourhoods. Each is made of one row's nearest neighbours.
+_N_NEIGHBOURHOODS = 32
+_LEAST_NEIGHBOURS_PER_AXIS = 8
+# A neighbourhood's share of the group. A smaller one would show only its noise, and a larger one its bends.
+_NEIGHBOURHOOD_SHARE = 1 / 8
+_MOST_UNEXPLAINED = 0.15  # of a neighbourhood's variance, by a flat chart
 
 
 class Extent(NamedTuple):
@@ -142,7 +143,7 @@ def _distances(rows: Tensor, point: Tensor) -> Tensor:
 
 
 def _some_of(rows: Tensor) -> Tensor:
-    """A random choice. Evenly spaced rows could all be first tokens."""
+    """A bounded, random choice of `rows`. Evenly spaced rows could all be a sequence's first tokens."""
     if len(rows) <= _ROWS_EXAMINED:
         return rows
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0), device="cpu")
@@ -196,14 +197,14 @@ def _is_compact(group: Tensor, share: float, share_of_huge: float, extent: Exten
 def _is_shape(group: Tensor, share: float, centre: Tensor, chart_dim: int) -> bool:
     """Whether flat charts fit a `group` of huge rows, which stands for `share` of all rows."""
     least_share = _LEAST_SHARE_IF_WIDE if _tightness(group, centre) > 1 else _LEAST_SHARE_AROUND_CENTRE
-    patch_rows = max(_LEAST_PATCH_ROWS_PER_AXIS * (chart_dim + 1), int(_PATCH_SHARE * len(group)))
-    if share < least_share or len(group) < 2 * patch_rows:
+    n_neighbours = max(_LEAST_NEIGHBOURS_PER_AXIS * (chart_dim + 1), int(_NEIGHBOURHOOD_SHARE * len(group)))
+    if share < least_share or len(group) < 2 * n_neighbours:
         return False
 
     group = group - group.mean(0)
     unexplained_shares = []
-    for row in group[:: -(-len(group) // _N_PATCHES)]:
-        patch = group[_distances(group, row).topk(patch_rows, largest=False).indices]
-        variances = torch.linalg.svdvals((patch - patch.mean(0)).cpu()).square()
+    for row in group[:: -(-len(group) // _N_NEIGHBOURHOODS)]:
+        neighbours = group[_distances(group, row).topk(n_neighbours, largest=False).indices]
+        variances = torch.linalg.svdvals((neighbours - neighbours.mean(0)).cpu()).square()
         unexplained_shares.append(variances[chart_dim:].sum() / variances.sum())
     return bool(torch.stack(unexplained_shares).nanmedian() <= _MOST_UNEXPLAINED)

@@ -118,7 +118,7 @@ def _split(sample: Tensor, chart_dim: int) -> tuple[Tensor, list[Tensor]]:
 
 
 def _rows_nearest_to_far_charts(rows: Tensor, centres: Tensor, n_ordinary_charts: int) -> Tensor:
-    """`centres` [m, D] has those of the ordinary rows' charts first."""
+    """The rows whose nearest chart belongs to a far cluster. Those charts come last in `centres` [m, D]."""
     nearest_charts = nearest(rows, centres.to(rows), 1)[1][:, 0]
     return rows[nearest_charts >= n_ordinary_charts]
 

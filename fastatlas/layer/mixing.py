@@ -28,7 +28,7 @@ class GatedCharts(ChartsWithStatistics):
     backend: str
 
     def _find_blurring_dtypes(self) -> tuple[torch.dtype, ...]:
-        """Those that blur the charts, or a linear gate that is still in full precision."""
+        """The 16-bit dtypes that are too coarse for the charts, or for a linear gate not yet rounded."""
         dtypes = super()._find_blurring_dtypes()
         bias = self.gate.bias if isinstance(self.gate, gates.LinearGate) else None
         if bias is None or not has_values(bias) or bias.element_size() < 4 or not self.initialized:

@@ -22,7 +22,7 @@ _MOST_SAMPLES_JOINED = 4  # the joined sample is at most this many times as larg
 
 
 class Agreed(NamedTuple):
-    """What all ranks go on with. `group` is None if the layer is this process's alone."""
+    """The sample and options that all ranks use. `group` is None if no other process shares the layer."""
 
     sample: Tensor
     options: Any

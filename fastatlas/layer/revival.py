@@ -159,7 +159,7 @@ def _worst_rows(errors: Tensor, count: int, generator: torch.Generator) -> Tenso
 def _replace(
     module: nn.Module, dead: Tensor, values: Mapping[str, Tensor], optimizer: torch.optim.Optimizer | None
 ) -> None:
-    """Write `values` to the `dead` rows of the tensors that they name, and clear those rows' past."""
+    """Write `values` to the `dead` rows of the tensors that they name. Reset those rows in the optimizer."""
     tensors = [getattr(module, name) for name in values]
     for tensor, value in zip(tensors, values.values(), strict=True):
         tensor[dead] = value.to(tensor.dtype)

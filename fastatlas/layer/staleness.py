@@ -1,4 +1,4 @@
-"""Noticing that a layer's weights have moved on while its overlap matrix W stood still.
+"""Noticing that a layer's weights have changed while its overlap matrix W has not.
 
 That happens to a moving average of a model: W is copied with the layer once, and from then on only the
 weights are updated.

@@ -55,7 +55,7 @@ class RandomlyInitialized(ResetIfLeftUnset):
         return self._random_checksum is not None and self._random_checksum == self._checksum()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Neither a cast nor `to_empty` from the meta device makes the weights the user's."""
+        """Weights still count as random after a cast, and after `to_empty` from the meta device."""
         weight = next(self.parameters(recurse=False), None)
         was_random = weight is not None and (
             weight.is_meta or (result_dtype(fn, weight) != weight.dtype and self._is_still_random())

@@ -147,7 +147,7 @@ def _rough_size(args: list[Any], kwargs: dict[str, Any]) -> object:
 
 
 def _offload_again(model: nn.Module) -> None:
-    """accelerate offloads a module's weights after its forward pass, which an exception skips."""
+    """Offload the weights that accelerate would have offloaded, had an exception not ended the pass."""
     for module in model.modules():
         if (hook := vars(module).get("_hf_hook")) is not None:
             for part in getattr(hook, "hooks", [hook]):

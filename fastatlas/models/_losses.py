@@ -145,7 +145,7 @@ class LossRecord:
 
 
 def _sum(terms: Sequence[Tensor]) -> Tensor:
-    """On the first term's device."""
+    """The sum of `terms`, on the first one's device."""
     return functools.reduce(operator.add, (term.to(terms[0].device) for term in terms))
 
 

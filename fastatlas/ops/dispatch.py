@@ -148,7 +148,7 @@ def more_demanding(rows: Tensor, weight: Tensor) -> Tensor:
 
 
 def _choose(backend: str, rows: Tensor, too_large: str | None, held: str, floats_per_row: int) -> str:
-    """`held` names what the reference would write to memory, for the warning."""
+    """The backend for a call. `held` names what the reference would write to memory, for the warning."""
     _checks.one_of("backend", backend, backends.BACKENDS)
     if backend == "reference":
         return backend
@@ -195,7 +195,10 @@ def use_two_matmuls(
     *,
     needs_grad: bool,
 ) -> bool:
-    """For a dense mix with identity decoders and no chart error. `chosen` is what `choose` returned."""
+    """Whether two plain matmuls should compute a dense mix that has identity decoders and no chart error.
+
+    `chosen` is what `choose` returned.
+    """
     if backend != "auto":
         return False
     if chosen == "reference" or (chosen == "triton" and frame is None):
@@ -252,7 +255,7 @@ def must_call_gate(gate: nn.Module, built_in: tuple[type, ...]) -> bool:
 
 
 def use_one_call(call: interface.LayerCall, backend: str) -> bool:
-    """For a layer of which only x_hat is wanted."""
+    """Whether one C++ call can compute the whole layer, when only x_hat is wanted."""
     x, gate, top_k, weights, relu, frame = call
     if torch.compiler.is_compiling() or not x.is_cpu or intercepted((x, *gate, *weights, *frame)):
         return False

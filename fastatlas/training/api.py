@@ -165,7 +165,10 @@ def _signature_defaults() -> dict[str, Any]:
 
 
 def _given_settings(call: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that the caller gave, checked. One that was left out is the signature's own object."""
+    """The settings that the caller gave, checked.
+
+    A setting counts as left out if its value is the very object that the signature has as its default.
+    """
     return {
         name: checked(name, call[name])
         for name, default in _signature_defaults().items()
@@ -208,7 +211,7 @@ def _train_saved(
 
     # A run from format 1 goes on as it began: it takes batches in their order, and counts every row in full.
     began_in_format_1 = start is None
-    # A finished run must never stand in for other work, and refusing it loses nothing.
+    # A finished run's data is compared strictly, since refusing such a run loses no progress.
     is_unfinished = saved is not None and not saved.record.progress.finished
     is_lenient = is_unfinished and may_round_coarsely(data, layer.enc_weight)
     tolerance = fingerprints.MODEL_TOLERANCE if is_lenient else fingerprints.ROUNDING_TOLERANCE

@@ -38,7 +38,7 @@ def check_layer_is_trainable(layer: AtlasAutoencoder) -> None:
 
 
 def check_reporting(call: Mapping[str, Any]) -> None:
-    """`call` has all the arguments, by name."""
+    """Check the arguments for logs and checkpoints. `call` has all of `train`'s arguments, by name."""
     for name in ("checkpoint_every", "log_every"):
         if call[name] is not None:
             _checks.positive_int(name, call[name])
@@ -49,7 +49,7 @@ def check_reporting(call: Mapping[str, Any]) -> None:
 
 
 def form_of(layer: AtlasAutoencoder) -> dict[str, Any]:
-    """All about `layer` but its values."""
+    """Everything that describes `layer` except the values of its tensors."""
     return {**layer._arguments(), "dtype": str(layer.enc_weight.dtype), "frozen parameters": _frozen(layer)}
 
 
@@ -78,7 +78,10 @@ def check_ranks_agree(
 
 
 def is_untouched_on_all_ranks(layer: AtlasAutoencoder, ranks: Ranks) -> bool:
-    """All ranks take rank 0's weights. So that loses nothing, it must not be the only one without any."""
+    """Whether every rank's layer still has its random weights.
+
+    All ranks take rank 0's weights. So this raises if those are random and another rank's are not.
+    """
     untouched = ranks.each(layer._is_untouched())
     if untouched[0] and not all(untouched):
         raise ValueError(

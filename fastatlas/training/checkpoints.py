@@ -48,7 +48,10 @@ class Checkpoint(NamedTuple):
 
 
 def _tensors_of_rank(layer: AtlasAutoencoder) -> dict[str, Tensor]:
-    """What differs between ranks. The layer's state dict rounds the tracker, and leaves the usage out."""
+    """The tensors that differ between ranks: the usage counts and the tracker's exact state.
+
+    The layer's state dict would not do. It leaves the first out, and rounds the second.
+    """
     tensors = {f"usage.{name}": counts for name, counts in layer._usage_state().items()}
     if layer.overlap is not None:
         for name, attribute in formats.TRACKER_TENSORS.items():

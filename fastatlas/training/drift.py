@@ -44,7 +44,10 @@ class DriftWatch:
             return _has_foreign_rows(later, self._first)
 
     def _sample(self, buffer: Tensor, places: Tensor) -> Tensor:
-        """Some of the ordinary rows, and the huge ones, since even a small far cluster needs a chart."""
+        """The rows to compare: a random choice of the ordinary ones, and another of the huge ones.
+
+        Huge rows are drawn separately, since even a small far cluster needs a chart.
+        """
         places = places[torch.from_numpy(self._rng.permutation(len(places))).to(places.device)]
         is_huge = self._extent.is_huge(buffer)[places]
         chosen = torch.cat([places[~is_huge][: self._n_compared], places[is_huge][: self._n_compared]])

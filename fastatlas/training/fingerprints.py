@@ -1,4 +1,4 @@
-"""What a saved run is known by: the layer that it started from, and its data."""
+"""Fingerprints that identify a saved run: of the layer that it started from, and of its data."""
 
 import weakref
 from collections.abc import Mapping
@@ -62,10 +62,13 @@ class DataFingerprint:
 
 
 def _irregular(start: int, end: int) -> Tensor:
-    """Part of a fixed series of factors, of size 0.25 to 0.75. A library's random numbers may change."""
+    """Terms `start` to `end` of a fixed pseudo-random series, each of size 0.25 to 0.75 and of either sign.
+
+    It is a formula of ours, since a library's random numbers may change between its versions.
+    """
     index = torch.arange(start, end, dtype=torch.float64, device="cpu")
-    wave = (index * (index % 997)).cos()
-    return (0.25 + wave.abs() / 2).copysign(wave)
+    cosine = (index * (index % 997)).cos()
+    return (0.25 + cosine.abs() / 2).copysign(cosine)
 
 
 def weights_checksum(layer: AtlasAutoencoder) -> str:
@@ -77,7 +80,7 @@ def _checksum(tensors: Mapping[str, Tensor]) -> str:
 
 
 def start_of(layer: AtlasAutoencoder) -> str:
-    """What identifies `layer` as the start of a run. Untouched charts are alike, however they were drawn."""
+    """A fingerprint of `layer` as the start of a run. All layers that still have random weights share one."""
     if not layer._is_untouched():
         return weights_checksum(layer)
     # Nothing shows whether a custom gate's weights are random or trained, so they count as the user's.

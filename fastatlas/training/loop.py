@@ -70,7 +70,7 @@ class TrainResult:
 
 
 class Reporting(NamedTuple):
-    """What a run tells of itself."""
+    """How a run reports its progress."""
 
     progress: bool
     log_every: int | None
@@ -229,7 +229,7 @@ class Run:
             return self.plan.shuffler.sample()
 
     def _sample_for_logs(self) -> LoggedRows:
-        """A stream's sample keeps changing. Any other is the same tensor each time, and is sorted once."""
+        """The sample, split into ordinary and huge rows. It is split again only when it has changed."""
         sample = self._sample()
         if self._logged_sample is None or self._logged_sample.rows is not sample:
             self._logged_sample = LoggedRows(sample, self.layer.chart_dim)

@@ -79,7 +79,7 @@ def sample_log(layer: AtlasAutoencoder, rows: LoggedRows, ranks: Ranks) -> Log:
 
 
 def _blocks(layer: AtlasAutoencoder, rows: Tensor) -> tuple[Tensor, ...]:
-    """No rows give no block."""
+    """`rows` in blocks that bound the memory of a call. If there are no rows, there are no blocks."""
     return row_blocks(rows, max(layer.dim, layer.n_charts)) if len(rows) else ()
 
 

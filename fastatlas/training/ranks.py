@@ -45,7 +45,7 @@ class Ranks:
         return [bytes(row[:length]).decode() for row, length in zip(rows, lengths, strict=True)]
 
     def pooled(self, rows: Tensor, limit: int) -> Tensor:
-        """The first of every rank's `rows`: an equal part of `limit` from each, as far as they go."""
+        """The first of every rank's `rows`, joined. Each rank gives at most an equal share of `limit`."""
         rows = rows[: -(-limit // self.size)]
         if self.size == 1:
             return rows

@@ -15,7 +15,7 @@ from fastatlas.training.fingerprints import DataFingerprint
 
 
 def check_settings(saved: Checkpoint, settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-    """The run must have had these `settings`. One that it predates must have its default."""
+    """Raise unless the saved run had these `settings`. One that its format lacks must have its default."""
     constructor = inspect.signature(AtlasAutoencoder).parameters
     layer_defaults = {name: argument.default for name, argument in constructor.items()}
     expected = {**layer_defaults, **defaults, **saved.record.settings}
@@ -29,7 +29,10 @@ def run_id(folder: Path, start: str | None) -> str:
 
 
 def check_layer(saved: Checkpoint, saved_layer: AtlasAutoencoder, layer: AtlasAutoencoder) -> None:
-    """Loading `saved_layer` into `layer` must lose nothing: it is where the run began, or has got to."""
+    """Raise if loading `saved_layer` into `layer` would lose weights.
+
+    `layer` must be the one that the run started from, the one that was saved, or the interrupted one.
+    """
     start = saved.record.start
     if start is None:
         # Format 1 did not record it. But training leaves the frame as it was at the start.

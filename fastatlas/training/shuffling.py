@@ -162,7 +162,10 @@ class IndexedShuffler(Shuffler):
         return np.sort(self._rng().choice(self.n_rows, min(count, self.n_rows), replace=False))
 
     def _read(self, positions: NDArray[np.int64], into: Tensor | None = None) -> Tensor:
-        """A few rows at a time, since large temporaries of ever new sizes would fragment the heap."""
+        """Read and check the rows at `positions`.
+
+        It reads a few at a time, since large temporaries of changing sizes would fragment the heap.
+        """
         if into is None:
             into = self.like.new_empty(len(positions), self.like.shape[1])
         start = 0

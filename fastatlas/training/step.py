@@ -27,7 +27,7 @@ class Stepper:
         self.model: nn.Module = layer
 
     def reset(self, scaler_state: dict[str, Any] | None = None) -> None:
-        """Start afresh on the layer's present frame, or with a loss scaler that was saved."""
+        """Clear the optimizer and the gradients, and make a new loss scaler or restore a saved one."""
         self.optimizer.state.clear()
         self.layer.zero_grad()
         self.scaler = _loss_scaler(self.layer, self.settings.batch_size)

@@ -22,7 +22,7 @@ _LARGEST = 1e15  # its square, summed over a row, must fit float32
 
 
 def check_values(rows: Tensor, positions: Sequence[int] | NDArray[np.int64]) -> None:
-    """`positions` says where each of `rows` [n, D] stands in the data."""
+    """Raise if `rows` [n, D] hold a value that is too large or NaN. `positions` are their row numbers."""
     if len(rows) and not all(abs(float(end)) <= _LARGEST for end in rows.aminmax()):
         row, column = (~(rows.abs() <= _LARGEST)).nonzero()[0].tolist()
         raise ValueError(

@@ -113,7 +113,7 @@ class _Checker:
 
     @property
     def _has_own_mask(self) -> bool:
-        """The padding and the first tokens follow from the batch alone. The user's own flags don't."""
+        """Whether the user wrote the mask. Its flags then need not follow from the batch alone."""
         return self.activations.mask not in (None, after_first_token)
 
     def _chosen(self, batch: Any) -> Tensor | None:

@@ -12,7 +12,7 @@ _MOST_RESERVED = 1 << 28  # bytes for a shard's rows, before they come
 
 
 class Extent(NamedTuple):
-    """What has been added. It is replaced in one step, so an interrupt cannot leave part of a batch."""
+    """How much has been added. It is replaced in one step, so an interrupt cannot leave part of a batch."""
 
     lengths: dict[str, int]
     n_batches: int = 0

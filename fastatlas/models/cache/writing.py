@@ -67,7 +67,7 @@ class _Writer:
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
-        """Keep other writers out. The system lifts the lock if this process dies."""
+        """Keep other writers out. The system releases the lock if this process dies."""
         busy = RuntimeError(
             f"Another call of cache_activations is writing to {self.folder}. Wait for it to end, or give "
             "each process a folder of its own."

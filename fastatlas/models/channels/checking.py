@@ -92,7 +92,10 @@ def _by_trial(module: nn.Module, call: Call, output: Tensor) -> int | None:
 
 
 def _by_order_of_modules(module: nn.Module, call: Call, output: Tensor) -> int | None:
-    """With no trial to go by: it is a map if the last module with weights makes maps of its shape."""
+    """Guess the channels' dimension without a trial run.
+
+    It is 1 if the last module with weights makes convolutional maps of this shape, and otherwise None.
+    """
     n_channels, ndim = _last_map_before(id(call.outermost.level.module), id(module))
     is_map = n_channels is not None and ndim in (None, output.ndim) and output.shape[1] == n_channels
     return 1 if is_map else None

@@ -99,7 +99,11 @@ def _permuted(dims: Dims, ndim: int, permute: Callable[[Tensor], Tensor]) -> Dim
 
 
 def _reshaped(dims: Dims, shape: Sequence[int], new_shape: Sequence[int]) -> Dims:
-    """A dimension spans a range of the running product of the sizes. Take the new ones that overlap it."""
+    """Which dimensions hold the channels after a reshape.
+
+    Each dimension spans a range of the running product of the sizes. The new dimensions that overlap the
+    range of one of `dims` hold them.
+    """
     spans = [(math.prod(shape[:dim]), math.prod(shape[: dim + 1])) for dim in dims]
     return Dims(
         dim
@@ -110,7 +114,7 @@ def _reshaped(dims: Dims, shape: Sequence[int], new_shape: Sequence[int]) -> Dim
 
 
 def _after_indexing(dims: Dims, shape: Sequence[int], new_shape: Sequence[int]) -> Dims:
-    """For an index or a mean that adds or removes dimensions. Only plain cases are followed."""
+    """Which dimensions hold the channels after an index or a mean. Only simple cases are followed."""
     if not new_shape:
         return Dims()
     if new_shape[-1] == shape[-1] and len(shape) - 1 in dims:

@@ -102,7 +102,7 @@ def _load_adapter(model: Any, load: Method, args: tuple[Any, ...], kwargs: dict[
 def _freeze_base_model(
     model: nn.Module, freeze: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    """An atlas that was being trained still is, just as if it had been inserted after the adapter."""
+    """Let PEFT freeze the base model, and then unfreeze the atlases' weights that were being trained."""
     trained = [weight for atlas in atlases_in(model) for weight in atlas.parameters() if weight.requires_grad]
     result = freeze(*args, **kwargs)
     for weight in trained:

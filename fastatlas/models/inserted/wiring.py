@@ -108,7 +108,7 @@ def _deepcopy(module: nn.Module, _: Method, args: tuple[Any, ...], kwargs: dict[
 
 @functools.cache
 def _watch_for_new_children() -> None:
-    """PEFT wraps a model, and replaces modules inside it, with no word to either. Only this hook is told."""
+    """Register a global hook for new submodules. Nothing else tells us when PEFT wraps or replaces one."""
     nn.modules.module.register_module_module_registration_hook(_on_new_child)
 
 

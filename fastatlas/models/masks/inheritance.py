@@ -44,7 +44,10 @@ def continued(
 
 
 def unless_padded(tokens: Tokens, earlier: Tokens) -> Tokens:
-    """Tokens with no mask of their own, which may have been made from `earlier`, padding included."""
+    """`tokens`, which have no mask of their own, marked as doubtful if `earlier` may have padding.
+
+    They may have been made from `earlier`, padding included.
+    """
     if earlier.doubt is None and is_all_true(earlier.real):
         return tokens
     doubt = f"{earlier.mask_name} marks padding, but an inner model was given other tokens and no mask."
@@ -52,7 +55,10 @@ def unless_padded(tokens: Tokens, earlier: Tokens) -> Tokens:
 
 
 def ids_in_either_order(ids: Tensor, shape: tuple[int, ...]) -> Tensor | None:
-    """The caller of a length-first module may hold its ids as [B, L] or [L, B]. A square hides which."""
+    """`ids` or their transpose, whichever has `shape`. None if neither has it, or both.
+
+    The caller of a length-first module may hold its ids as [B, L] or as [L, B].
+    """
     fitting = [view for view in (ids, ids.t()) if view.shape == shape]
     return fitting[0] if len(fitting) == 1 else None
 

@@ -71,7 +71,7 @@ class Matcher:
         self.measured: _Measurement | None = None
 
     def match(self, module: nn.Module, call: Call, rows: Shape) -> Match:
-        """`rows` is the shape of the module's output, less `channel_dim`."""
+        """Find which tokens the module's rows are. `rows` is its output's shape, without `channel_dim`."""
         possible = _possible_matches(call, rows)
         is_only_fit = len(possible) == 1 and not call.other_inputs
         if is_only_fit and not _needs_proof(possible[0], call):
@@ -142,7 +142,10 @@ def _possible_matches(call: Call, rows: Shape) -> list[Match]:
 
 
 def _needs_proof(match: Match, call: Call) -> bool:
-    """Not if there is no padding to misplace, or if the module was given the encoder's output itself."""
+    """Whether a trial run must confirm `match`.
+
+    It need not if there is no padding to misplace, or if the module was given the encoder's output itself.
+    """
     tokens = match.tokens(call)
     has_one_row_each = match.layout == POOLED or tokens.shape[1:] == (1,)
     is_on_encoder_output = call.encoder_output is not None and call.encoder_tokens is None
@@ -174,7 +177,7 @@ def _measure(module: nn.Module, channel_dim: int, call: Call, rows: Shape) -> _M
 
 
 def _by_convention(call: Call, possible: list[Match]) -> list[Match]:
-    """With no trial to go by: transformers' models put the batch first."""
+    """Narrow the matches without a trial run, by transformers' convention that the batch comes first."""
     model_type = getattr(getattr(call.level.module, "config", None), "model_type", None)
     if model_type is None or model_type in _LENGTH_FIRST_MODELS:
         return possible

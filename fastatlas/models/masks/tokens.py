@@ -79,7 +79,7 @@ def after_first_token(
 
 
 def is_all_true(flags: Tensor | None) -> bool:
-    """Whether `flags` is known to leave nothing out. This waits for the device, so only doubts ask it."""
+    """Whether `flags` is known to leave nothing out. This waits for the device, so call it only if needed."""
     return flags is None or (not torch.compiler.is_compiling() and bool(flags.all()))
 
 
