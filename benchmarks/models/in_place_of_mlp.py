@@ -25,7 +25,7 @@ TUNING_SEED, REPORTED_SEEDS = 0, (1, 2, 3)
 
 
 class AtlasMLP(nn.Module):
-    """The recipe in docs/layer.md."""
+    """The recipe in docs/recipes/choose-a-layer.md."""
 
     def __init__(self, dim: int, n_charts: int, chart_dim: int) -> None:
         super().__init__()

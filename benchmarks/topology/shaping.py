@@ -156,7 +156,8 @@ def main() -> None:
     results = {name: [measure(task, seed) for seed in SEEDS] for name, task in TASKS.items()}
     record: dict[str, Any] = {"machine": machine.describe(), "fields": Verdict._fields, "results": results}
     (machine.RESULTS / "shaping.json").write_text(json.dumps(record) + "\n")
-    docs.replace_section("shaping", markdown(results))
+    where = "Measured on {hardware}, torch {torch}, commit {commit}.".format(**record["machine"])
+    docs.replace_section("shaping", f"{markdown(results)}\n\n{where}")
     print(markdown(results))
 
 
