@@ -59,7 +59,7 @@ class ChartsWithStatistics(ChartsWithCoordinates):
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """As for any module. A distributed checkpoint of it holds the W of all ranks' rows."""
+        """The state dict, as for any module. A distributed checkpoint of it has the overlaps of all ranks."""
         state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
         if (key := f"{prefix}overlap._extra_state") in state:
             state[key] = ranks.averaged_when_saved(state[key], state.get(f"{prefix}enc_weight"))

@@ -354,7 +354,10 @@ class OverlapTracker(nn.Module):
             self._count.copy_(state[-1])
 
     def get_extra_state(self) -> Tensor:
-        """The packed W. One that is out of date is saved as empty, and marked by a negative count."""
+        """What `state_dict` saves, which is `total`, row by row, and then `count`.
+
+        A W that is out of date is saved as zeros, with a count of -1.
+        """
         if self._is_stale():
             state = self._packed().zero_()
             state[-1] = -1
