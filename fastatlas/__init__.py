@@ -105,8 +105,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plots":
-        return importlib.import_module("fastatlas.plots")
+    if name in ("plots", "sklearn"):  # `sklearn` is not in __all__, since it needs an optional package
+        return importlib.import_module(f"fastatlas.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_LAZY[name]), name)

@@ -76,7 +76,7 @@ def _fit_and_report(
 
     with _as_message():
         result = fastatlas.fit(rows, **options)
-        summary = results.summarise(result, options["seed"], notes)
+        summary = results.summarise(result, options["seed"], notes, options["chart_dim"] is None)
         if not as_json:
             click.echo(results.as_text(summary))
         if out is not None:
@@ -100,7 +100,9 @@ def main() -> None:
 
 @main.command()
 @click.argument("file", type=_Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("--chart-dim", type=_POSITIVE, required=True, help="1 for a curve, 2 for a surface, and so on.")
+@click.option(
+    "--chart-dim", type=_POSITIVE, help="1 for a curve, 2 for a surface. Default: chosen from the data."
+)
 @click.option("--out", type=_FOLDER, help="Folder for the summary, the pictures and the layer.")
 @_overwrite
 @click.option("--uniform-angles", is_flag=True, help="Spread the rows evenly around each loop, in --out.")

@@ -11,7 +11,14 @@ SUMMARY = "summary.json"
 LAYER = "layer"
 ROW_CHARTS = "row_charts.npy"
 PICTURES = ("nerve.png", "barcode.png", "overlap.png", "coordinates.png", "history.png")
-ROW_ANGLES, ANGLES_PICTURE = _IF_LOOPS = ("row_angles.npy", "loop_angles.png")
+ROW_PIECES = "row_pieces.npy"
+ROW_LAYOUT = "row_layout.npy"
+LAYOUT_PICTURE = "layout.png"
+ROW_ANGLES = "row_angles.npy"
+ANGLES_PICTURE = "loop_angles.png"
+LOOPS_PICTURE = "loops.png"
+# A run may leave these out, as it does the angles of a shape with no loop.
+_OPTIONAL = (ROW_PIECES, ROW_LAYOUT, LAYOUT_PICTURE, ROW_ANGLES, ANGLES_PICTURE, LOOPS_PICTURE)
 
 
 def check(folder: Path, overwrite: bool) -> None:
@@ -19,7 +26,7 @@ def check(folder: Path, overwrite: bool) -> None:
     existing = _folders.nearest_existing(folder)
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise OSError(f"--out must be a folder that can be written to, and {existing} is not")
-    results = (SUMMARY, LAYER, ROW_CHARTS, *PICTURES, *_IF_LOOPS)
+    results = (SUMMARY, LAYER, ROW_CHARTS, *PICTURES, *_OPTIONAL)
     taken = [name for name in results if os.path.lexists(folder / name)]
     if taken and not overwrite:
         raise FileExistsError(
@@ -34,7 +41,7 @@ def staged(folder: Path, overwrite: bool) -> AbstractContextManager[Path]:
     def move_in(stage: Path) -> None:
         check(folder, overwrite)  # again, since the fit took time
         # The summary goes first and comes back last, so a folder that has one holds one whole run.
-        for name in (SUMMARY, *_IF_LOOPS):
+        for name in (SUMMARY, *_OPTIONAL):
             (folder / name).unlink(missing_ok=True)
         for path in sorted(stage.iterdir(), key=lambda path: (path.name == SUMMARY, path)):
             if path.name == LAYER and (folder / LAYER).exists():

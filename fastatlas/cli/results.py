@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastatlas import __version__
-from fastatlas.analysis import circular_coordinates, orientable
+from fastatlas.analysis import circular_coordinates, layout, orientable, pieces
 from fastatlas.analysis.rows import main_charts
 from fastatlas.cli import folder
 from fastatlas.fitting import FitResult
@@ -39,7 +39,7 @@ def _optional(what: str) -> Iterator[None]:
         click.echo(f"Note: {message}", err=True)
 
 
-def summarise(result: FitResult, seed: int, notes: list[str]) -> dict[str, Any]:
+def summarise(result: FitResult, seed: int, notes: list[str], is_chart_dim_chosen: bool) -> dict[str, Any]:
     layer, topology = result.layer, result.topology
     is_orientable = None
     with _optional("orientation"):
@@ -61,6 +61,7 @@ def summarise(result: FitResult, seed: int, notes: list[str]) -> dict[str, Any]:
         "dim": layer.dim,
         "n_charts": layer.n_charts,
         "chart_dim": layer.chart_dim,
+        "chart_dim_chosen": is_chart_dim_chosen,
         "top_k": layer.top_k,
         "dead_share": result.dead_share,
         "steps": result.history[-1].step,
@@ -74,7 +75,12 @@ def summarise(result: FitResult, seed: int, notes: list[str]) -> dict[str, Any]:
 
 
 def as_text(summary: dict[str, Any]) -> str:
-    routing = f", top {summary['top_k']} for each row" if summary["top_k"] else ""
+    atlas = f"{summary['n_charts']} charts of dimension {summary['chart_dim']}"
+    if summary["chart_dim_chosen"]:
+        atlas += " (chosen from the data)"
+    atlas += f", {summary['steps']:,} steps"
+    if summary["top_k"]:
+        atlas += f", top {summary['top_k']} for each row"
     unexplained = f"{summary['unexplained_variance']:.3g} of held-out rows"
     if summary["inlier_unexplained_variance"] != summary["unexplained_variance"]:
         unexplained += f", {summary['inlier_unexplained_variance']:.3g} without the outliers"
@@ -87,7 +93,7 @@ def as_text(summary: dict[str, Any]) -> str:
             "Data",
             "{n_rows:,} rows of {dim:,} columns, {n_outliers:,} set aside as outliers".format(**summary),
         ),
-        ("Atlas", "{n_charts} charts of dimension {chart_dim}, {steps:,} steps".format(**summary) + routing),
+        ("Atlas", atlas),
         ("Backend", summary["backend"]),
         *(("Warning", warning) for warning in summary["warnings"]),
     ]
@@ -102,28 +108,33 @@ def save(
 ) -> None:
     from fastatlas import plots  # matplotlib is slow to load, and only this needs it
 
-    layer = result.layer
-    assert layer.overlap is not None and result.outliers is not None
+    layer, topology, outliers = result.layer, result.topology, result.outliers
+    assert layer.overlap is not None and outliers is not None
+
+    def save_for_rows(name: str, values: NDArray[Any]) -> None:
+        values[outliers] = -1 if values.dtype.kind == "i" else np.nan
+        np.save(out / name, values)
+
     layer.save_pretrained(out / folder.LAYER)
-    charts = main_charts(layer, rows)
-    charts[result.outliers] = -1
-    np.save(out / folder.ROW_CHARTS, charts)
+    save_for_rows(folder.ROW_CHARTS, main_charts(layer, rows))
     figures = (
-        plots.nerve(layer, rows, result.topology, outliers=result.outliers),
-        plots.barcode(result.topology),
+        plots.nerve(layer, rows, topology, outliers=outliers),
+        plots.barcode(topology),
         plots.overlap(layer.overlap.compute()),
-        plots.coordinates(layer, rows, outliers=result.outliers),
+        plots.coordinates(layer, rows, outliers=outliers),
         plots.history(result.history),
     )
     for name, figure in zip(folder.PICTURES, figures, strict=True):
         figure.savefig(out / name)
+
+    with _optional("map"):
+        save_for_rows(folder.ROW_PIECES, pieces(layer, topology, rows).numpy())
+        save_for_rows(folder.ROW_LAYOUT, layout(layer, topology, rows).numpy())
+        plots.layout(layer, rows, topology, outliers=outliers).savefig(out / folder.LAYOUT_PICTURE)
     if summary["loops"]:
         with _optional("angles"):
-            angles = circular_coordinates(layer, result.topology, rows, uniform=uniform_angles).numpy()
-            angles[result.outliers] = np.nan
-            np.save(out / folder.ROW_ANGLES, angles)
-            picture = plots.angles(
-                layer, rows, result.topology, outliers=result.outliers, uniform=uniform_angles
-            )
-            picture.savefig(out / folder.ANGLES_PICTURE)
+            angles = circular_coordinates(layer, topology, rows, uniform=uniform_angles)
+            save_for_rows(folder.ROW_ANGLES, angles.numpy())
+            for name, draw in ((folder.ANGLES_PICTURE, plots.angles), (folder.LOOPS_PICTURE, plots.loops)):
+                draw(layer, rows, topology, outliers=outliers, uniform=uniform_angles).savefig(out / name)
     (out / folder.SUMMARY).write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")

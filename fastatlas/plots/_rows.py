@@ -1,4 +1,4 @@
-"""Pictures of the rows themselves."""
+"""Pictures of the charts on the rows: their nerve, and their coordinates."""
 
 from collections.abc import Sequence
 
@@ -11,42 +11,14 @@ from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
 from fastatlas._arrays import as_tensor
-from fastatlas.analysis import circular_coordinates
-from fastatlas.analysis.rows import Rows, flattened, inspecting, main_charts
+from fastatlas.analysis.rows import Rows, inspecting, main_charts
 from fastatlas.layer import AtlasAutoencoder
 from fastatlas.plots import _camera, _style
-from fastatlas.topology.persistence import Floats, Integers
+from fastatlas.plots._sampling import sample_rows
+from fastatlas.topology.persistence import Floats
 from fastatlas.topology.reading import Topology
 
-_MAX_ROWS = 30_000  # more would only paint over these
-_MAX_VALUES = 10_000_000  # rows times columns, to bound the memory
 _MAX_PANELS = 32
-
-
-def _sample(layer: AtlasAutoencoder, data: Rows, outliers: ArrayLike | None) -> Floats:
-    flat, leading = flattened(layer, "data", data)
-    if not leading or 0 in leading:
-        raise ValueError(f"data must have a non-empty shape [..., {layer.dim}], got {[*leading, layer.dim]}")
-    left_out = np.asarray(() if outliers is None else outliers, dtype=np.int64)
-    inliers = np.delete(np.arange(flat.shape[0]), left_out)
-    n_rows = min(len(inliers), _MAX_ROWS, _MAX_VALUES // layer.dim)
-    chosen = np.sort(np.random.default_rng(0).choice(inliers, n_rows, replace=False))
-    rows = as_tensor(flat[chosen]).cpu().double().numpy()
-    if (bad := ~np.isfinite(rows).all(1)).any():
-        raise ValueError(f"data must be finite, got NaN or infinity in row {chosen[bad.argmax()]}")
-    return rows
-
-
-def _chart_colours(n_charts: int, edges: Integers) -> Floats:
-    """[m, 3]: each chart takes the colour that its neighbours, and then all charts, use least."""
-    palette = np.array([to_rgb(colour) for colour in _style.CHART_COLOURS])
-    conflicts = np.zeros((n_charts, len(palette)))
-    chosen = np.zeros(n_charts, dtype=np.int64)
-    for chart in range(n_charts):
-        chosen[chart] = conflicts[chart].argmin()
-        conflicts[edges[edges[:, 0] == chart, 1], chosen[chart]] += n_charts
-        conflicts[:, chosen[chart]] += 1
-    return palette[chosen]
 
 
 def _draw_loops(axes: Axes, loops: Sequence[Sequence[int]], places: Floats, visible: Floats) -> list[Line2D]:
@@ -85,13 +57,28 @@ def nerve(
     outliers: ArrayLike | None = (),
     elevation: float = 44.0,
 ) -> Figure:
-    """The rows of `data` [..., D], coloured by chart, under the nerve and its six shortest loops.
+    """Draw the rows, coloured by chart, under the nerve and its six shortest loops.
 
-    Rows wider than three are projected on three principal axes, where a loop may seem to cross itself.
-    The view is from `elevation` degrees above the plane of the first two, and what is hidden fades.
-    The rows at the positions `outliers`, as in `FitResult`, are left out.
+    Rows with more than three columns are projected on three principal axes, where a loop may seem to cross
+    itself. What is hidden fades.
+
+    Args:
+        layer: a fitted layer.
+        data: rows [..., D], as a tensor or an array. At most 30,000 of them are drawn.
+        topology: what was read from that layer, such as `FitResult.topology`.
+        outliers: the positions of rows to leave out, such as `FitResult.outliers`.
+        elevation: the viewer's height in degrees, above the plane of the first two principal axes.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+        >>> angle = torch.linspace(0, 2 * torch.pi, 300)
+        >>> circle = torch.stack([angle.cos(), angle.sin()], dim=1)
+        >>> result = fastatlas.fit(circle, chart_dim=1, steps=0, progress=False)
+        >>> fastatlas.plots.nerve(result.layer, circle, result.topology).savefig("nerve.png")
     """
-    rows = _sample(layer, data, outliers)
+    rows = sample_rows(layer, data, outliers)
     if topology.charts.max(initial=0) >= layer.n_charts:
         raise ValueError(f"topology must be that of this layer's {layer.n_charts} charts, and it has more")
     charts = main_charts(layer, rows)
@@ -107,15 +94,16 @@ def nerve(
         np.split(a, [len(rows)]) for a in (view[:, :2], visible)
     )
 
-    doubt = " (not reliable)" if topology.reliable is False else ""
     aspect = np.clip(np.ptp(points[:, 1]) / (np.ptp(points[:, 0]) or 1), 0.4, 0.9)
-    figure = _style.new_figure(7.6, 7.6 * aspect + 0.7, _style.describe(topology.betti) + doubt)
+    figure = _style.new_figure(
+        7.6, 7.6 * aspect + 0.7, _style.describe(topology.betti) + _style.doubt(topology)
+    )
     axes = figure.subplots()
     axes.set_aspect("equal", adjustable="datalim")
     axes.set_axis_off()
     axes.margins(0.02)
     edges, live = topology.nerve.edges, topology.charts
-    colours = _chart_colours(layer.n_charts, edges)
+    colours = _style.chart_colours(layer.n_charts, edges)
     order = np.argsort(view[: len(rows), 2])
     strength = (0.16 + 0.66 * visible_points[order])[:, None]
     size = 36 * (0.5 + 0.5 * visible_points[order])
@@ -145,44 +133,6 @@ def nerve(
     return figure
 
 
-def angles(
-    layer: AtlasAutoencoder,
-    data: Rows,
-    topology: Topology,
-    *,
-    outliers: ArrayLike | None = (),
-    uniform: bool = False,
-    elevation: float = 44.0,
-) -> Figure:
-    """The rows of `data` [..., D], coloured by their `circular_coordinates`: a panel each for six loops.
-
-    The view, `outliers` and `elevation` are as in `nerve`.
-    """
-    rows = _sample(layer, data, outliers)
-    degrees = circular_coordinates(layer, topology, rows, uniform=uniform).rad2deg().numpy()
-    view = _camera.view(rows, [], elevation)
-    order = np.argsort(view[:, 2], kind="stable")
-    (x, y, _), strength = view[order].T, 0.08 + 0.92 * _camera.visibility(view)[order]
-    n_panels = min(degrees.shape[1], len(_style.LOOP_COLOURS))
-    n_columns, n_lines = min(n_panels, 3), -(-n_panels // 3)
-    doubt = " (not reliable)" if topology.reliable is False else ""
-    figure = _style.new_figure(4.2 * n_columns + 1, 3.6 * n_lines + 0.6, f"The angle around each loop{doubt}")
-    panels = figure.subplots(n_lines, n_columns, squeeze=False).ravel()
-    for axes in panels:
-        axes.set_axis_off()
-    for loop, axes in enumerate(panels[:n_panels]):
-        dots = axes.scatter(x, y, c=degrees[order, loop], s=24, cmap="hsv", vmin=0, vmax=360, linewidths=0)
-        dots.set_alpha(strength)
-        axes.set_aspect("equal", adjustable="datalim")
-        axes.set_title(f"loop {loop + 1} of {degrees.shape[1]}", color=_style.MUTED, fontsize=9)
-    bar = figure.colorbar(
-        dots, ax=list(panels), shrink=0.7, aspect=30, ticks=range(0, 361, 90), label="degrees"
-    )
-    bar.ax.spines[:].set_visible(False)
-    _style.quiet(bar.ax)
-    return figure
-
-
 def coordinates(
     layer: AtlasAutoencoder,
     data: Rows,
@@ -190,12 +140,26 @@ def coordinates(
     outliers: ArrayLike | None = (),
     charts: Sequence[int] | None = None,
 ) -> Figure:
-    """Each chart's rows in its first two coordinates, coloured by how far that chart alone misses them.
+    """Draw each chart's rows in its first two coordinates, coloured by how far that chart alone misses them.
 
-    A chart with one coordinate has that error on its vertical axis. `charts` defaults to the 32 fullest.
-    The rows at the positions `outliers` are left out.
+    A chart with one coordinate has that error on its vertical axis.
+
+    Args:
+        layer: a fitted layer.
+        data: rows [..., D], as a tensor or an array. At most 30,000 of them are drawn.
+        outliers: the positions of rows to leave out, such as `FitResult.outliers`.
+        charts: the charts to draw. By default, the 32 with the most rows.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+        >>> angle = torch.linspace(0, 2 * torch.pi, 300)
+        >>> circle = torch.stack([angle.cos(), angle.sin()], dim=1)
+        >>> result = fastatlas.fit(circle, chart_dim=1, steps=0, progress=False)
+        >>> fastatlas.plots.coordinates(result.layer, circle).savefig("coordinates.png")
     """
-    rows = _sample(layer, data, outliers)
+    rows = sample_rows(layer, data, outliers)
     owners = main_charts(layer, rows)
     if charts is None:
         counts = np.bincount(owners)

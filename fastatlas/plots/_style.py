@@ -1,7 +1,12 @@
 """The look that all the pictures share."""
 
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+
+from fastatlas.topology.persistence import Floats, Integers
+from fastatlas.topology.reading import Topology
 
 INK = "#22303c"
 MUTED = "#6b7783"
@@ -28,6 +33,23 @@ def quiet(axes: Axes) -> None:
     axes.tick_params(which="both", colors=MUTED, labelsize=9)
     axes.xaxis.label.set_color(INK)
     axes.yaxis.label.set_color(INK)
+
+
+def chart_colours(n_charts: int, edges: Integers) -> Floats:
+    """[m, 3]: each chart takes the colour that its neighbours, and then all charts, use least."""
+    palette = np.array([to_rgb(colour) for colour in CHART_COLOURS])
+    conflicts = np.zeros((n_charts, len(palette)))
+    chosen = np.zeros(n_charts, dtype=np.int64)
+    for chart in range(n_charts):
+        chosen[chart] = conflicts[chart].argmin()
+        conflicts[edges[edges[:, 0] == chart, 1], chosen[chart]] += n_charts
+        conflicts[:, chosen[chart]] += 1
+    return palette[chosen]
+
+
+def doubt(topology: Topology) -> str:
+    """What a title adds when the topology is in doubt."""
+    return " (not reliable)" if topology.reliable is False else ""
 
 
 def describe(betti: tuple[int, int, int]) -> str:

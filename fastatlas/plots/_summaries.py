@@ -56,7 +56,20 @@ def _draw_betti(axes: Axes, x: ArrayLike, betti: NDArray[Any], **line: Any) -> N
 
 
 def barcode(topology: Topology) -> Figure:
-    """The longest bars of each dimension over the Betti curve, with the window that was read."""
+    """Draw the longest bars of each dimension over the Betti curve, with the window that was read.
+
+    Args:
+        topology: from `fit` or `read_topology`.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+        >>> angle = torch.linspace(0, 2 * torch.pi, 300)
+        >>> circle = torch.stack([angle.cos(), angle.sin()], dim=1)
+        >>> result = fastatlas.fit(circle, chart_dim=1, steps=0, progress=False)
+        >>> fastatlas.plots.barcode(result.topology).savefig("barcode.png")
+    """
     figure = _style.new_figure(7.6, 6.2, f"Barcode and Betti curve: {_style.describe(topology.betti)}")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     tau = topology.curve.tau
@@ -90,7 +103,20 @@ def barcode(topology: Topology) -> Figure:
 
 
 def overlap(W: Tensor | ArrayLike) -> Figure:
-    """W [m, m] on a logarithmic scale, ordered so that charts that overlap are neighbours."""
+    """Draw the overlaps on a logarithmic scale, ordered so that charts that overlap are neighbours.
+
+    Args:
+        W: the overlaps [m, m], as from `layer.overlap.compute()`.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+        >>> angle = torch.linspace(0, 2 * torch.pi, 300)
+        >>> circle = torch.stack([angle.cos(), angle.sin()], dim=1)
+        >>> result = fastatlas.fit(circle, chart_dim=1, steps=0, progress=False)
+        >>> fastatlas.plots.overlap(result.layer.overlap.compute()).savefig("overlap.png")
+    """
     matrix = as_overlap_matrix(W)
     largest = matrix.max() or 1.0
     order = np.arange(len(matrix), dtype=np.int32)
@@ -119,7 +145,20 @@ def overlap(W: Tensor | ArrayLike) -> Figure:
 
 
 def history(checkpoints: Sequence[Checkpoint]) -> Figure:
-    """The losses and the Betti numbers over training, from `FitResult.history`."""
+    """Draw the losses and the Betti numbers over training.
+
+    Args:
+        checkpoints: `FitResult.history`.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+        >>> angle = torch.linspace(0, 2 * torch.pi, 300)
+        >>> circle = torch.stack([angle.cos(), angle.sin()], dim=1)
+        >>> result = fastatlas.fit(circle, chart_dim=1, steps=0, progress=False)
+        >>> fastatlas.plots.history(result.history).savefig("history.png")
+    """
     if not checkpoints:
         raise ValueError("checkpoints must hold at least one entry of FitResult.history, got none")
     figure = _style.new_figure(10.5, 3.6, "Training")

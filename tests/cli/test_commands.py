@@ -8,6 +8,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 from matplotlib.image import imread
+from scipy.spatial import procrustes
 
 from examples.angle_errors import angle_errors
 from fastatlas import AtlasAutoencoder
@@ -76,7 +77,28 @@ def test_fit_writes_everything(tmp_path):
     angles = np.load(out / "row_angles.npy")
     assert angles.shape == (600, 1) and np.array_equal(np.isnan(angles[:, 0]), charts < 0)
     assert angle_errors(angles[charts >= 0], ANGLES[charts >= 0]).max() < 6
-    assert summary["orientable"] is True and imread(out / "loop_angles.png").std() > 0
+    assert summary["orientable"] is True and summary["chart_dim_chosen"] is False
+    assert all(imread(out / name).std() > 0 for name in ("loop_angles.png", "loops.png", "layout.png"))
+
+
+def test_each_rows_piece_position_and_angles_are_written(tmp_path):
+    rows = np.vstack([CIRCLE, CIRCLE + 4, [[40, -40]]])
+    fit(tmp_path, "--out", tmp_path, rows=rows)
+    pieces, positions, angles = (
+        np.load(tmp_path / f"row_{name}.npy") for name in ("pieces", "layout", "angles")
+    )
+    assert pieces[-1] == -1 and np.isnan(positions[-1]).all() and np.isnan(angles[-1]).all()
+    assert {tuple(np.unique(np.arange(1201)[pieces == piece] // 600)) for piece in (0, 1)} == {(0,), (1,)}
+    for piece in (0, 1):
+        assert procrustes(rows[pieces == piece], positions[pieces == piece])[2] < 0.01
+        assert sorted(np.isnan(angles[pieces == piece]).mean(0)) == [0, 1]
+
+
+def test_the_chart_dimension_is_chosen_and_reported(tmp_path):
+    np.save(tmp_path / "rows.npy", CIRCLE)
+    report = run("fit", tmp_path / "rows.npy", "--steps", 0).stdout
+    assert "(1, 1, 0)" in report and "charts of dimension 1 (chosen from the data)" in report
+    assert "chosen" not in fit(tmp_path).stdout
 
 
 @pytest.mark.slow
@@ -97,12 +119,12 @@ def test_angles_that_are_spread_evenly(tmp_path):
 
 @pytest.mark.slow
 def test_a_shape_with_no_loop_leaves_no_earlier_angles(tmp_path):
-    for name in ("row_angles.npy", "loop_angles.png"):
+    for name in ("row_angles.npy", "loop_angles.png", "loops.png"):
         (tmp_path / name).write_text("old")
     assert "row_angles.npy already exists" in fit(tmp_path, "--out", tmp_path).stderr
     report = fit(tmp_path, "--out", tmp_path, "--overwrite", rows=CIRCLE[ANGLES < 4]).stdout
     assert "(1, 0, 0)" in report and "Orientable            yes" in report
-    assert not list(tmp_path.glob("*angles*"))
+    assert not list(tmp_path.glob("*angles*")) and not (tmp_path / "loops.png").exists()
 
 
 @pytest.mark.slow
@@ -125,7 +147,7 @@ def test_results_are_replaced_only_on_request(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("stop", "out"), [(signal.SIGTERM, "."), (signal.SIGTERM, "new/out"), (None, ".")])
 def test_an_interrupted_run_changes_nothing(tmp_path, monkeypatch, stop, out):
-    def interrupted(result, rows, summary, stage):
+    def interrupted(result, rows, summary, uniform_angles, stage):
         (stage / "summary.json").write_text("{")
         if stop is None:
             raise OSError("No space left on device")

@@ -14,6 +14,7 @@ from fastatlas import AtlasAutoencoder, OverlapTracker, ops, reference
 from fastatlas.checking import timing
 from fastatlas.layer import tracker as tracker_module
 from fastatlas.layer import untouched
+from fastatlas.sklearn import Atlas
 from tests.devices.second_device import DEVICE, RULES
 from tests.ops.oracle import problem, step
 
@@ -325,8 +326,17 @@ def test_fit_and_what_is_read_from_it():
     rows = CIRCLE.to(DEVICE)
     assert fastatlas.plots.nerve(layer, rows, topology).axes
     assert fastatlas.plots.angles(layer, rows, topology).axes
+    assert fastatlas.plots.layout(layer, rows, topology).axes
+    assert fastatlas.plots.loops(layer, rows, topology).axes
     assert fastatlas.plots.coordinates(layer, rows).axes
     assert fastatlas.plots.overlap(ops.overlap(layer.route(rows).alpha)).axes
+
+
+def test_the_scikit_learn_estimator():
+    atlas = Atlas(chart_dim=1, random_state=0, steps=0, device=DEVICE).fit(CIRCLE.numpy())
+    assert (atlas.betti_, atlas.result_.layer.scale.device) == ((1, 1, 0), DEVICE)
+    expected = fastatlas.layout(atlas.result_.layer, atlas.result_.topology, CIRCLE)
+    assert_same(torch.from_numpy(atlas.transform(CIRCLE.numpy())), expected)
 
 
 def test_fit_of_two_pieces_far_from_the_origin():

@@ -6,9 +6,12 @@ import pytest
 import torch
 
 from examples.angle_errors import angle_errors
-from fastatlas import AtlasAutoencoder, ops, plots, read_topology
+from fastatlas import AtlasAutoencoder, layout, ops, plots, read_topology
 from fastatlas.fitting.result import Checkpoint
 from fastatlas.plots import _camera
+from tests.analysis.helpers import atlas, ring, shape_atlas
+
+CIRCLE = ring(np.linspace(0, 2 * np.pi, 400, endpoint=False))
 
 
 def circle_atlas(dim=2, n_charts=12, chart_dim=1, **options):
@@ -45,6 +48,7 @@ def test_every_picture_renders_and_leaves_matplotlib_alone(options):
     figures = [
         plots.nerve(layer, rows.numpy(), topology),
         plots.coordinates(layer.bfloat16(), rows.bfloat16().view(4, 100, -1)),
+        plots.layout(layer, rows, topology),
         plots.barcode(topology),
         plots.overlap(layer.overlap.compute()),
         plots.history([Checkpoint(0, 0.1, 0.2, 0.0, topology.betti)]),
@@ -60,6 +64,42 @@ def test_rows_are_coloured_by_their_angle():
     dots = plots.angles(layer, rows, topology).axes[0].collections[0]
     x, y = np.asarray(dots.get_offsets()).T
     assert angle_errors(np.radians(np.asarray(dots.get_array()))[:, None], np.arctan2(y, x)).max() < 6
+
+
+def test_the_map_is_drawn_with_a_colour_and_a_label_for_each_piece():
+    rows = np.vstack([CIRCLE, CIRCLE + 5])
+    layer, topology = atlas(rows, 30, 1)
+    axes = plots.layout(layer, rows, topology, outliers=[0]).axes[0]
+    dots = axes.collections[0]
+    np.testing.assert_allclose(dots.get_offsets(), layout(layer, topology, rows[1:]).numpy(), atol=1e-5)
+    first, second = (np.unique(part, axis=0) for part in np.split(dots.get_facecolors(), [len(CIRCLE) - 1]))
+    assert len(first) == len(second) == 1 and (first != second).any()
+    assert [label.get_text() for label in axes.texts] == ["piece 0", "piece 1"]
+
+
+def test_each_loop_is_seen_face_on_with_only_its_own_rows():
+    rows = np.zeros((2, len(CIRCLE), 5))
+    rows[0, :, :2], rows[1, :, 2:4], rows[1, :, 4] = CIRCLE, CIRCLE, 10  # in planes at right angles
+    layer, topology = atlas(rows.reshape(-1, 5), 30, 1)
+    for axes in plots.loops(layer, rows, topology).axes[:2]:
+        points = np.asarray(axes.collections[0].get_offsets())
+        assert len(points) == len(CIRCLE)
+        np.testing.assert_allclose(np.linalg.norm(points - points.mean(0), axis=1), 1, atol=0.01)
+    for axes in plots.angles(layer, rows, topology).axes[:2]:
+        coloured, grey = axes.collections
+        assert len(coloured.get_offsets()) == len(grey.get_offsets()) == len(CIRCLE)
+    # Rows of one piece alone leave the other loop's panel empty.
+    for draw in (plots.loops, plots.angles):
+        figure = draw(layer, rows[0], topology)
+        assert sorted(len(axes.collections[0].get_offsets()) for axes in figure.axes[:2]) == [0, len(CIRCLE)]
+        figure.savefig(io.BytesIO(), dpi=30)
+
+
+def test_both_loops_of_a_torus_show_their_holes():
+    layer, topology, rows = shape_atlas("torus", 150)
+    for axes in plots.loops(layer, rows, topology).axes[:2]:
+        middle = axes.patches[0].get_xy()[:-1].mean(0)
+        assert np.linalg.norm(np.asarray(axes.collections[0].get_offsets()) - middle, axis=1).min() > 0.5
 
 
 def test_panels_hold_the_charts_own_coordinates():

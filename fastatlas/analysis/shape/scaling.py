@@ -91,8 +91,13 @@ def _minimize_stress(start: Floats, pairs: _Pairs, penalty: float) -> Floats:
         gradient[:, 2:] += 2 * penalty * heights / n_vertices
         return float(n_vertices * loss), n_vertices * gradient.ravel()
 
-    options = {"maxiter": _MAX_ITERATIONS, "ftol": 1e-6}
-    found = optimize.minimize(loss_and_gradient, start.ravel(), jac=True, method="L-BFGS-B", options=options)
+    found = optimize.minimize(
+        loss_and_gradient,
+        start.ravel(),
+        jac=True,
+        method="L-BFGS-B",
+        options={"maxiter": _MAX_ITERATIONS, "ftol": 1e-6},
+    )
     return np.asarray(found.x).reshape(start.shape)
 
 
