@@ -5,7 +5,7 @@ exclude_docs: "*.py*"
 theme:
   name: material
   font: false  # so that the site asks no other host for anything
-  features: [navigation.sections, navigation.footer, content.code.copy]
+  features: [navigation.sections, navigation.footer, toc.integrate, content.code.copy]
   palette:
     - { media: "(prefers-color-scheme: light)", scheme: default }
     - { media: "(prefers-color-scheme: dark)", scheme: slate }
@@ -29,9 +29,10 @@ plugins:
         python:
           paths: [., kernels]
           options:
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
             docstring_section_style: list
             extensions: [docs/reference/doctests.py]
-            filters: ["!^_"]
+            filters: ["!^_", "!^(state_dict|get_extra_state)$"]  # those two are torch's own
             inherited_members: true
             members_order: source
             merge_init_into_class: true
