@@ -12,11 +12,12 @@ def aligned(angles: ArrayLike, truth: ArrayLike) -> NDArray[np.float64]:
     options = [
         angles @ signs for signs in itertools.product((-1, 0, 1), repeat=angles.shape[1]) if any(signs)
     ]
-    matches = [np.exp(1j * (truth - option)).mean() for option in options]
+    matches = [np.nansum(np.exp(1j * (truth - option))) for option in options]
     best = np.abs(matches).argmax()
     return (options[best] + np.angle(matches[best])) % (2 * np.pi)
 
 
 def angle_errors(angles: ArrayLike, truth: ArrayLike) -> NDArray[np.float64]:
-    """[N], in degrees, up to rotation, reflection and a change of basis."""
-    return np.degrees(np.abs(np.angle(np.exp(1j * (aligned(angles, truth) - np.asarray(truth))))))
+    """[N], in degrees, up to rotation, reflection and a change of basis. A row with no angle counts as 180."""
+    errors = np.abs(np.angle(np.exp(1j * (aligned(angles, truth) - np.asarray(truth)))))
+    return np.nan_to_num(np.degrees(errors), nan=180)
