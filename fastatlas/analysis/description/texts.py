@@ -1,53 +1,88 @@
-"""A token amid its text. Only tokens that have a row are ever quoted: not those that `mask` left out."""
+"""A row's token amid its text. Only tokens that have a row are quoted: never one that `mask` left out."""
 
-import functools
 import os
 from collections.abc import Iterable
 
-from fastatlas.analysis.description.token_labels import BROKEN_CHARACTER, Tokenizer, TokenLabels
+import numpy as np
+
+from fastatlas.analysis.description.entries import Example
+from fastatlas.analysis.description.tallies import Records, look_up, pair_keys
+from fastatlas.analysis.description.token_labels import BROKEN_CHARACTER, TokenLabels
 from fastatlas.models.cache import ActivationCache
 
 _BEFORE, _AFTER = 12, 4  # tokens of context
+# Every (start, end) in a context that includes its own token, the shortest first.
+_SPANS = sorted(
+    ((start, end) for start in range(_BEFORE + 1) for end in range(_BEFORE + 1, _BEFORE + _AFTER + 2)),
+    key=lambda span: span[1] - span[0],
+)
 
 
 class Texts:
-    """The cache's tokens as text. With no tokenizer, a token's text is its id. A row with no id has none."""
+    """The text around the rows of `wanted`, from one reading of the cache's token ids.
 
-    def __init__(self, cache: ActivationCache, tokenizer: Tokenizer | None) -> None:
-        self._cache, self._labels = cache, TokenLabels(tokenizer)
-        self.token = self._labels.label
+    A row's record has the fields `token`, `sequence`, `position` and `value`.
+    """
 
-    def contexts(self, places: Iterable[tuple[int, int]]) -> dict[tuple[int, int], tuple[str, str, str]]:
-        """For each (sequence, position): the text before the token, its own, and the text after it."""
-        read = functools.lru_cache(1)(lambda sequence: self._cache._tokens(sequence, False).tolist())
-        return {place: self._split(read(place[0]), place[1]) for place in sorted(set(places))}
+    def __init__(self, cache: ActivationCache, labels: TokenLabels, wanted: Iterable[Records]) -> None:
+        self.label = labels.label
+        self._decode = labels.decode
+        keys = [pair_keys(records["sequence"], records["position"]) for records in wanted]
+        self._keys = np.unique(np.concatenate(keys))
+        self._contexts = np.empty((len(self._keys), _BEFORE + 1 + _AFTER), dtype=np.int64)
+        self._texts: dict[tuple[int, int], tuple[str, str, str]] = {}
+        # A shard holds whole sequences, in order.
+        for token_ids, sequences, positions in cache._origins():
+            shard_keys = pair_keys(sequences.numpy(), positions.numpy())
+            here = slice(self._keys.searchsorted(shard_keys[0]), self._keys.searchsorted(shard_keys[-1] + 1))
+            around = self._keys[here, None] + np.arange(-_BEFORE, _AFTER + 1)
+            self._contexts[here] = look_up(shard_keys, token_ids.numpy(), around, -1)
 
-    def _split(self, ids: list[int], position: int) -> tuple[str, str, str]:
-        if ids[position] < 0:
+    def example(self, record: np.void) -> Example:
+        sequence, position = int(record["sequence"]), int(record["position"])
+        if (sequence, position) not in self._texts:
+            ids = self._contexts[self._keys.searchsorted(pair_keys(sequence, position))]
+            self._texts[sequence, position] = self._split(ids.tolist())
+        return Example(*self._texts[sequence, position], sequence, position, float(record["value"]))
+
+    def distinct_examples(self, records: Iterable[np.void], limit: int) -> tuple[Example, ...]:
+        """The first `limit` examples that do not repeat the text of an earlier one."""
+        found: dict[object, Example] = {}
+        for example in map(self.example, records):
+            text = example.before, example.token, example.after
+            found.setdefault(text if example.token else (example.sequence, example.position), example)
+            if len(found) == limit:
+                break
+        return tuple(found.values())
+
+    def _split(self, ids: list[int]) -> tuple[str, str, str]:
+        """The text before the token `ids[_BEFORE]`, its own, and the text after it. -1 is no token."""
+        own_id = ids[_BEFORE]
+        if own_id < 0:
             return "", "", ""
         # The context stops at padding and at masked tokens, so that it never joins text that was apart.
-        lowest, highest = position, position + 1
-        while lowest > max(position - _BEFORE, 0) and ids[lowest - 1] >= 0:
+        lowest, highest = _BEFORE, _BEFORE + 1
+        while lowest > 0 and ids[lowest - 1] >= 0:
             lowest -= 1
-        while highest < min(position + 1 + _AFTER, len(ids)) and ids[highest] >= 0:
+        while highest < len(ids) and ids[highest] >= 0:
             highest += 1
 
-        @functools.cache
+        decoded: dict[tuple[int, int], str] = {}
+
         def text(start: int, end: int) -> str:
-            return self._labels.decode(ids[start:end])
+            if (start, end) not in decoded:
+                decoded[start, end] = self._decode(ids[start:end])
+            return decoded[start, end]
 
         def is_whole(start: int, end: int) -> bool:
             return BROKEN_CHARACTER not in text(start, end)
 
         # A character may span several tokens. So the token is widened to whole characters, and the context
         # is narrowed to them.
-        spans = [
-            (start, end) for start in range(lowest, position + 1) for end in range(position + 1, highest + 1)
-        ]
-        spans.sort(key=lambda span: span[1] - span[0])
+        spans = ((start, end) for start, end in _SPANS if lowest <= start and end <= highest)
         span = next((span for span in spans if is_whole(*span)), None)
         if span is None:
-            return "", self.token(ids[position]), ""
+            return "", self.label(own_id), ""
         start, end = span
         first = next((first for first in range(lowest, start) if is_whole(first, end)), start)
         last = next((last for last in range(highest, end, -1) if is_whole(first, last)), end)
@@ -56,4 +91,4 @@ class Texts:
         whole = text(first, last)
         begin, finish = (len(os.path.commonprefix([text(first, cut), whole])) for cut in span)  # noqa: RUF071
         finish = max(finish + (finish < len(text(first, end))), begin)
-        return whole[:begin], whole[begin:finish] or self.token(ids[position]), whole[finish:]
+        return whole[:begin], whole[begin:finish] or self.label(own_id), whole[finish:]

@@ -146,9 +146,14 @@ class ShardFile:
         return ValueError(f"{self.path} {problem}. Delete it, and call cache_activations to write it again.")
 
     def read(self) -> Shard:
+        origins = self.origins()
+        return Shard(self.rows(), *origins)
+
+    def origins(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The rows' token ids, sequences and positions."""
         with open_tensors(self.path) as file:
             labels = self._labels(file)
-        return Shard(self.rows(), *(labels[name] for name in Shard._fields[1:]))
+        return labels["token_ids"], labels["sequences"], labels["positions"]
 
     def read_sequences(self, start: int, end: int) -> Shard:
         """The part that belongs to the cache's sequences from `start` up to `end`."""
@@ -170,12 +175,12 @@ class ShardFile:
                     raise self._damage("is damaged: its rows do not match their checksums")
         return rows
 
-    def tokens(self, own_sequence: int, sequence: int, with_masked: bool) -> Tensor:
+    def tokens(self, own_sequence: int, sequence: int) -> Tensor:
         """The ids [L] of the cache's `sequence`, which is this shard's `own_sequence`."""
         with open_tensors(self.path) as file:
             labels = self._labels(file)
             start, end = labels["context_starts"][own_sequence : own_sequence + 2].tolist()
-            if with_masked and self._place is None:
+            if self._place is None:
                 stored: Tensor = file.get_tensor("context")[start:end].clone()
                 return stored
         is_own = labels["sequences"] == sequence

@@ -106,15 +106,16 @@ class ActivationCache:
             >>> cache.tokens(1).tolist()
             [8, 9, 10]
         """
-        return self._tokens(sequence, with_masked=True)
-
-    def _tokens(self, sequence: int, with_masked: bool) -> Tensor:
         _checks.count("sequence", sequence)
         if sequence >= self.n_sequences:
             raise IndexError(f"sequence must be in [0, {self.n_sequences}), got {sequence}")
         index = bisect.bisect_right(self._first_sequences, sequence) - 1
         own_sequence = int(sequence) - self._first_sequences[index]
-        return self._files[index].tokens(own_sequence, int(sequence), with_masked)
+        return self._files[index].tokens(own_sequence, int(sequence))
+
+    def _origins(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each shard's token ids, sequences and positions, without reading its rows."""
+        return (file.origins() for file in self._files if file.n_rows)
 
     def take(self, indices: Tensor) -> Tensor:
         """Read some rows, without reading the others.
