@@ -50,8 +50,10 @@ def describe(
         A `Description`, with an entry for each chart and each feature. Its `save_html` writes the page.
 
     Example:
-        >>> cache = cache_activations(torch.nn.Embedding(100, 8), "", [torch.randint(100, (6, 5))], "cache")
-        >>> description = describe(AtlasAutoencoder(8, n_charts=4, chart_dim=2), cache, model_name="toy")
+        >>> model, batches = torch.nn.Embedding(100, 8), [torch.randint(100, (6, 5))]
+        >>> cache = fastatlas.cache_activations(model, "", batches, "activations")
+        >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+        >>> description = fastatlas.describe(layer, cache, model_name="toy")
         >>> len(description.charts), sum(chart.n_rows for chart in description.charts)
         (4, 30)
     """

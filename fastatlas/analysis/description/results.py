@@ -24,8 +24,9 @@ class Description:
         has_tokenizer: whether the tokens are text. If not, they are ids.
 
     Example:
-        >>> cache = cache_activations(torch.nn.Embedding(100, 8), "", [torch.full((6, 5), 42)], "cache")
-        >>> description = describe(AtlasAutoencoder(8, n_charts=4, chart_dim=2), cache)
+        >>> model, batches = torch.nn.Embedding(100, 8), [torch.full((6, 5), 42)]
+        >>> cache = fastatlas.cache_activations(model, "", batches, "activations")
+        >>> description = fastatlas.describe(fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2), cache)
         >>> largest = max(description.charts, key=lambda chart: chart.n_rows)
         >>> largest.tokens
         ((' 42', 30),)
@@ -50,12 +51,11 @@ class Description:
         Args:
             path: the file to write. Missing folders are made. An earlier file is replaced in one step.
 
-        Returns:
-            None. Open the file in a browser.
-
         Example:
-            >>> cache = cache_activations(torch.nn.Embedding(100, 8), "", [torch.randint(100, (6, 5))], "ids")
-            >>> describe(AtlasAutoencoder(8, n_charts=4, chart_dim=2), cache).save_html("atlas.html")
+            >>> model, batches = torch.nn.Embedding(100, 8), [torch.randint(100, (6, 5))]
+            >>> cache = fastatlas.cache_activations(model, "", batches, "activations")
+            >>> layer = fastatlas.AtlasAutoencoder(8, n_charts=4, chart_dim=2)
+            >>> fastatlas.describe(layer, cache).save_html("atlas.html")
         """
         about = {
             "modelName": self.model_name,

@@ -315,7 +315,7 @@ def test_a_narrow_window(atlas, page):
 
 # For each piece of text, its colour and that of what lies behind it.
 COLOURS = """() => [...document.querySelectorAll("body :not(script)")]
-  .filter((node) => [...node.childNodes].some((child) => child.nodeType === Node.TEXT_NODE && child.data.trim()))
+  .filter((node) => [...node.childNodes].some((child) => child instanceof Text && child.data.trim()))
   .map((node) => {
     let behind = node;
     while (getComputedStyle(behind).backgroundColor === "rgba(0, 0, 0, 0)") behind = behind.parentElement;

@@ -43,7 +43,7 @@ function coordinatesExplained(chart, axes) {
   ];
 }
 
-/** The `count` sampled rows that lie lowest (sign -1) or highest (sign 1) along the axis. None repeats a text. */
+/** The `count` lowest (sign -1) or highest (sign 1) sampled rows on the axis. None repeats a text. */
 function rowsAtEnd(chart, axis, sign, count) {
   const inOrder = descending(axis.values.keys(), (row) => sign * axis.values[row]);
   const found = new Map();

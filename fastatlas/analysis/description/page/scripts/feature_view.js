@@ -4,8 +4,9 @@ function featureView(feature, address) {
   const title = entryHeading(feature);
   if (!feature.nRows) return [title, paragraph("This feature is active on no row of the cache.")];
   const [lowest, highest] = feature.range;
+  const share = percent(feature.nRows / atlas.nRows);
   const summary = paragraph(
-    `Active on ${counted(feature.nRows, "row")}, which is ${percent(feature.nRows / atlas.nRows)} of all rows. `,
+    `Active on ${counted(feature.nRows, "row")}, which is ${share} of all rows. `,
     [
       "On those rows its value runs ",
       html("b", {}, `from ${lowest} to ${highest}`),

@@ -29,8 +29,8 @@ function homeMap() {
   const nDead = charts.length - liveCharts.length;
   const caption = [
     `Each circle is a chart, sized by its rows and labelled with ${label}. `,
-    "Lines join it to the two charts that it overlaps most. Only the lines mean something: the map has no axes. ",
-    "Zoom in for more labels. ",
+    "Lines join it to the two charts that it overlaps most, and pull them together. ",
+    "The map has no axes. Zoom in for more labels. ",
     nDead > 0 && `Not drawn: ${counted(nDead, "chart")} with no rows.`,
   ];
   return nerveMap({ caption });

@@ -43,7 +43,7 @@ function amount(text, share) {
 
 const shareCell = ({ share }) => amount(percent(share), share);
 
-/** Puts the first `count` items into `container`, and returns a button that adds more. Long lists stay quick. */
+/** Puts the first `count` items into `container`, and returns a button that adds more. */
 function showSome(container, items, count, build) {
   let nShown = 0;
   const button = html("button", { class: "more", onclick: () => showNext(Math.max(count, 50)) });

@@ -26,8 +26,8 @@ function tokensMatching(query) {
 }
 
 /**
- * All that the query finds. The `wanted` tokens are those that it stands for or, if none, those that contain it.
- * Only if no chart holds any of them is the examples' text searched.
+ * All that the query finds. The `wanted` tokens are those that it stands for or, if there are none,
+ * those that contain it. Only if no chart holds any of them is the examples' text searched.
  */
 function find(query) {
   const { whole, longer } = tokensMatching(query);
