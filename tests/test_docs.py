@@ -8,7 +8,6 @@ count as equal. A `py` block needs what the tests lack, such as a GPU, so it is 
 import doctest
 import functools
 import io
-import pkgutil
 import re
 from pathlib import Path
 
@@ -85,6 +84,5 @@ def test_the_pages_that_the_code_names_exist():
 def test_the_reference_has_every_public_name():
     reference = "".join(text for page, text in PAGES.items() if page.startswith("docs/reference/"))
     listed = re.findall(r"^::: fastatlas\.(\S+)$", reference, re.MULTILINE)
-    # These modules are public too, but need an import of their own.
-    modules = {"sklearn"} & {module.name for module in pkgutil.iter_modules(fastatlas.__path__)}
-    assert not {*fastatlas.__all__, *modules} - set(listed)
+    public = {*fastatlas.__all__, "sklearn"}  # that module needs an import of its own
+    assert not public - set(listed)
