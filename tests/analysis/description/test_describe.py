@@ -2,6 +2,7 @@ import collections
 import html.parser
 import json
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import tokenizers
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.spatial.distance import pdist
 from torch import nn
 
 from fastatlas import AtlasAutoencoder, cache_activations, describe, read_topology
@@ -285,3 +287,15 @@ def test_the_map_draws_a_ring_of_charts_as_a_loop_that_never_crosses_itself(tmp_
     crosses = sides * np.roll(sides, -1, axis=1) < 0
     assert not (crosses & crosses.T).any()
     assert np.abs(steps).max() < 0.35
+
+
+@given(st.integers(0, 1000), st.integers(1, 40), st.integers(0, 3))
+def test_charts_lie_apart_on_the_map_however_few_overlap(seed, n_charts, n_neighbours):
+    rng = np.random.default_rng(seed)
+    charts = []
+    for index in range(n_charts):
+        others = set(rng.integers(n_charts + 2, size=n_neighbours).tolist()) - {index}  # some are not drawn
+        charts.append(types.SimpleNamespace(index=index, neighbours=[(other, 0.1) for other in others]))
+    positions = map_positions(charts)
+    assert positions.shape == (n_charts, 2) and positions.min() >= 0 and positions.max() <= 1
+    assert (pdist(positions) > 0.4 / n_charts**0.5).all()

@@ -253,7 +253,7 @@ def test_the_plot_has_every_coordinate_and_the_text_at_its_ends_and_under_a_poin
     assert unspelled(page.locator(".readout .quote")) == [highest]
     page.locator(".plot svg").press("ArrowLeft")
     assert unspelled(page.locator(".readout .quote")) != [highest]
-    expect(page.locator(".ends-table tbody tr")).to_have_count(CHART_DIM)
+    expect(page.locator("details h3")).to_have_count(2 * CHART_DIM)
 
 
 def test_each_of_a_charts_tokens_has_its_own_examples(atlas, page):
@@ -388,7 +388,8 @@ def test_4096_charts_build_only_what_is_in_view(page, tmp_path):
 
     visit(page, url, "An atlas")
     nodes, labels = page.locator(".map circle"), page.locator(".map .label")
-    expect(nodes).to_have_count(sum(chart.n_rows > 0 for chart in description.charts))
+    n_dots = page.locator(".map .dots").get_attribute("d").count("M")
+    assert nodes.count() == 400 and 400 + n_dots == sum(chart.n_rows > 0 for chart in description.charts)
     assert labels.count() > 30 and n_overlapping(labels) == 0
     for _ in range(4):
         page.get_by_label("Zoom in").click()

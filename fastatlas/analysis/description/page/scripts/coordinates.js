@@ -56,17 +56,14 @@ function rowsAtEnd(chart, axis, sign, count) {
 }
 
 function bothEnds(chart, axis) {
-  const end = (name, sign) => [html("h3", {}, `${axis.name}, ${name}`), rowsAtEnd(chart, axis, sign, 3)];
+  function end(name, sign) {
+    return html("div", {}, html("h3", {}, `${axis.name}, ${name}`), rowsAtEnd(chart, axis, sign, 3));
+  }
   return [end("lowest", -1), end("highest", 1)];
 }
 
 function endsOfAll(chart, axes) {
-  const cellsOf = (axis) => [axis.name, rowsAtEnd(chart, axis, -1, 2), rowsAtEnd(chart, axis, 1, 2)];
-  const ends = table(
-    ["Coordinate", "Lowest rows", "Highest rows"],
-    axes.slice(0, atlas.chartDim),
-    16,
-    cellsOf,
-  );
-  return html("details", { class: "ends-table" }, html("summary", {}, "The ends of every coordinate"), ends);
+  const ends = axes.slice(0, atlas.chartDim).map((axis) => bothEnds(chart, axis));
+  const summary = html("summary", {}, "The ends of every coordinate");
+  return html("details", {}, summary, html("div", { class: "ends columns even" }, ends));
 }

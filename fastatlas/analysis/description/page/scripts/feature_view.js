@@ -5,14 +5,11 @@ function featureView(feature, address) {
   if (!feature.nRows) return [title, paragraph("This feature is active on no row of the cache.")];
   const [lowest, highest] = feature.range;
   const share = percent(feature.nRows / atlas.nRows);
-  const summary = paragraph(
-    `Active on ${counted(feature.nRows, "row")}, which is ${share} of all rows. `,
-    [
-      "On those rows its value runs ",
-      html("b", {}, `from ${lowest} to ${highest}`),
-      ". On all others it is 0.",
-    ],
-  );
+  const summary = paragraph(`Active on ${counted(feature.nRows, "row")}, which is ${share} of all rows. `, [
+    "On those rows its value runs ",
+    html("b", {}, `from ${lowest} to ${highest}`),
+    ". On all others it is 0.",
+  ]);
   const sample = descending(feature.sample, ([, value]) => value);
   return [
     title,

@@ -30,7 +30,7 @@ function homeMap() {
   const caption = [
     `Each circle is a chart, sized by its rows and labelled with ${label}. `,
     "Lines join it to the two charts that it overlaps most, and pull them together. ",
-    "The map has no axes. Zoom in for more labels. ",
+    "The map has no axes. Zoom in for more detail. ",
     nDead > 0 && `Not drawn: ${counted(nDead, "chart")} with no rows.`,
   ];
   return nerveMap({ caption });

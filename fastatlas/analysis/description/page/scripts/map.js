@@ -2,7 +2,8 @@
 
 const MAP_MARGIN = { x: 42, y: 30 };
 const N_DRAWN_OVERLAPS = 2; // of each chart. More hide the labels
-const MOST_LABELS = 400; // that are tried. More would slow the dragging
+// The charts in view that get a link, a label and lines. The rest are only dots, which are quick to draw.
+const MOST_DETAILED = 400;
 const LONGEST_LABEL = 13; // characters
 const LARGEST_ZOOM = 64;
 
@@ -19,13 +20,23 @@ function nerveMap({ highlighted = null, chosen = null, caption }) {
 
   function draw() {
     node.classList.toggle("zoomed", camera.zoom > 1);
-    const edges = svg("path", { class: "edges", d: edgePath(camera, liveCharts, N_DRAWN_OVERLAPS) });
-    fill(drawing, edges, chosenEdges, mapNodes(camera, highlighted, chosen));
+    const inView = nodesInView(camera, highlighted ?? []);
+    const [detailed, rest] = [inView.slice(0, MOST_DETAILED), inView.slice(MOST_DETAILED)];
+    addLabels(camera, detailed, highlighted !== null);
+    const lines = detailed.flatMap(({ chart }) => overlapLines(camera, chart, N_DRAWN_OVERLAPS));
+    const dots = rest.map(({ x, y }) => `M${x.toFixed(1)} ${y.toFixed(1)}h0`).join("");
+    fill(
+      drawing,
+      svg("path", { class: "edges", d: linesPath(lines) }),
+      svg("path", { class: "dots", d: dots }),
+      chosenEdges,
+      detailed.reverse().map((shown) => nodeLink(shown, chosen)),
+    );
     showOverlaps(chosen);
   }
 
   function showOverlaps(chart) {
-    chosenEdges.setAttribute("d", edgePath(camera, chart ? [chart] : [], Infinity));
+    chosenEdges.setAttribute("d", chart ? linesPath(overlapLines(camera, chart, Infinity)) : "");
   }
 
   drawing.addEventListener("pointerover", (event) => {
@@ -54,47 +65,47 @@ function onScreen(camera, chart) {
   return [camera.width / 2 + (x - camera.x) * width, camera.height / 2 + (y - camera.y) * height];
 }
 
-/** Lines from each of the charts to its first `count` neighbours. */
-function edgePath(camera, from, count) {
-  const point = (chart) => onScreen(camera, chart).map(Math.round).join(" ");
-  const lines = from.flatMap((chart) => {
-    const others = chart.neighbours.filter((neighbour) => neighbour.chart.nRows).slice(0, count);
-    return others.map((neighbour) => `M${point(chart)}L${point(neighbour.chart)}`);
-  });
-  return lines.join("");
+/** The two ends of each line from the chart to its first `count` neighbours. */
+function overlapLines(camera, chart, count) {
+  const others = chart.neighbours.filter((neighbour) => neighbour.chart.nRows).slice(0, count);
+  return others.map((neighbour) => [onScreen(camera, chart), onScreen(camera, neighbour.chart)]);
 }
 
-/** The nodes in view. The larger charts get their labels first, and are drawn on top. */
-function mapNodes(camera, highlighted, chosen) {
+function linesPath(lines) {
+  return lines.map((ends) => `M${ends.flat().map(Math.round).join(" ")}`).join("");
+}
+
+/** The highlighted charts come first, and then the largest. A node's area grows with its rows. */
+function nodesInView(camera, highlighted) {
   const [width, height] = mapSize(camera);
-  const evenRadius = Math.min(Math.sqrt((width * height) / liveCharts.length) / 9, 8);
-  const isLabelled = new Set(highlighted ?? liveCharts);
-  const nodes = [...new Set([...isLabelled, ...liveCharts])]
-    .map((chart) => {
-      const [x, y] = onScreen(camera, chart);
-      const size = Math.sqrt((chart.nRows * liveCharts.length) / atlas.nRows);
-      const radius = Math.max(
-        evenRadius * Math.min(size, 2.5),
-        highlighted && isLabelled.has(chart) ? 4 : 1.5,
-      );
-      return { chart, x, y, radius };
-    })
-    .filter(({ x, y }) => x > 0 && y > 0 && x < camera.width && y < camera.height);
-
-  const labels = new Labels({ left: 0, top: 0, right: camera.width, bottom: camera.height });
-  const labelled = nodes.filter(({ chart }) => isLabelled.has(chart)).slice(0, MOST_LABELS);
-  for (const { x, y, radius } of labelled) if (radius >= 4) labels.keepClear(x, y, radius - 1);
-  for (const node of labelled) {
-    const { chart, x, y, radius } = node;
-    const texts = highlighted ? [`${chart.index}`] : mapLabels(chart);
-    for (const text of texts) node.label ??= labels.place(text, x, y, radius + 1);
-  }
-
-  return nodes.reverse().map(({ chart, x, y, radius, label }) => {
-    const kind = chart === chosen ? "chosen" : isLabelled.has(chart) ? null : "faded";
-    const attributes = { href: addressOfEntry(chart), class: kind, tabindex: -1, "data-chart": chart.index };
-    return svg("a", attributes, svg("circle", { cx: x, cy: y, r: radius }), label);
+  const averageRadius = Math.min(Math.sqrt((width * height) / liveCharts.length) / 9, 8);
+  const ordered = [...new Set([...highlighted, ...liveCharts])];
+  const nodes = ordered.map((chart, rank) => {
+    const [x, y] = onScreen(camera, chart);
+    const isHighlighted = rank < highlighted.length;
+    const size = Math.min(Math.sqrt((chart.nRows * liveCharts.length) / atlas.nRows), 2.5);
+    const radius = Math.max(averageRadius * size, isHighlighted ? 4 : 2.5);
+    return { chart, x, y, radius, isHighlighted };
   });
+  return nodes.filter(({ x, y }) => x > 0 && y > 0 && x < camera.width && y < camera.height);
+}
+
+/** Gives a `label` to each node that has room for one. With `byNumber`, only the highlighted ones get one. */
+function addLabels(camera, nodes, byNumber) {
+  const labels = new Labels({ left: 0, top: 0, right: camera.width, bottom: camera.height });
+  const wanted = byNumber ? nodes.filter((node) => node.isHighlighted) : nodes;
+  // Labels may cover small nodes. Otherwise a crowded map would have none.
+  for (const { x, y, radius } of wanted) if (radius >= 4) labels.keepClear(x, y, radius - 1);
+  for (const node of wanted) {
+    const texts = byNumber ? [`${node.chart.index}`] : mapLabels(node.chart);
+    for (const text of texts) node.label ??= labels.place(text, node.x, node.y, node.radius + 1);
+  }
+}
+
+function nodeLink({ chart, x, y, radius, label, isHighlighted }, chosen) {
+  const kind = chart === chosen ? "chosen" : isHighlighted ? "highlighted" : null;
+  const attributes = { href: addressOfEntry(chart), class: kind, tabindex: -1, "data-chart": chart.index };
+  return svg("a", attributes, svg("circle", { cx: x, cy: y, r: radius }), label);
 }
 
 /** The labels to try for a chart, in order: its two commonest tokens if they are short, and then the first. */
