@@ -91,8 +91,8 @@ def browser():
 def page(browser):
     """A tab in which an error, a dialog, or a request for anything but the page fails the test."""
     tab, faults = browser.new_page(viewport={"width": 1280, "height": 800}), []
-    tab.on("pageerror", faults.append)
-    tab.on("console", faults.append)
+    tab.on("pageerror", lambda error: faults.append(error))
+    tab.on("console", lambda message: faults.append(message))
     tab.on("dialog", lambda dialog: (faults.append(dialog), dialog.dismiss()))
     tab.on("request", lambda request: request.is_navigation_request() or faults.append(request))
     yield tab
