@@ -18,6 +18,6 @@ def aligned(angles: ArrayLike, truth: ArrayLike) -> NDArray[np.float64]:
 
 
 def angle_errors(angles: ArrayLike, truth: ArrayLike) -> NDArray[np.float64]:
-    """[N], in degrees, up to rotation, reflection and a change of basis. A row with no angle counts as 180."""
+    """[N], in degrees, up to rotation, reflection and a change of basis. A NaN angle counts as 180."""
     errors = np.abs(np.angle(np.exp(1j * (aligned(angles, truth) - np.asarray(truth)))))
     return np.nan_to_num(np.degrees(errors), nan=180)
