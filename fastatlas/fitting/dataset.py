@@ -12,7 +12,9 @@ from fastatlas.fitting.outliers import Outliers
 from fastatlas.fitting.source import MIN_ROWS, Sample, Source
 from fastatlas.geometry import Cover, join_blocks, row_blocks
 from fastatlas.geometry.copies import Thinning, label_copies, without_copies
-from fastatlas.geometry.neighbours import Support, find_neighbours
+from fastatlas.geometry.neighbours import find_neighbours
+from fastatlas.geometry.regions import split_into_regions
+from fastatlas.geometry.support import Support
 from fastatlas.layer import AtlasAutoencoder
 
 _SAMPLE_ROWS = 1 << 17
@@ -72,8 +74,8 @@ class Dataset:
             self._centre, self._scale = _robust_frame(rows[n_held_out:][:_WITNESS_ROWS])
             labels = label_copies(self.in_frame(rows[:_COMPARED_ROWS]))
             reference = n_held_out + without_copies(labels[n_held_out:], MIN_ROWS)[:_REFERENCE_ROWS]
-            self.neighbours = find_neighbours(self.in_frame(rows[reference]))
-            self._support: Support | None = Support(self.neighbours, chart_dim)
+            neighbours = find_neighbours(self.in_frame(rows[reference]))
+            self._support: Support | None = Support(neighbours)
             inside = self._is_inlier(rows)
         if inside.float().mean() < 1 - _MAX_OUTLIER_SHARE:  # then they are no outliers, but the data itself
             self._support, inside = None, torch.ones_like(inside)
@@ -82,7 +84,11 @@ class Dataset:
         self.needs_float64 = origin is not None and self._scale < _FLOAT32_DIGITS_LEFT * float(origin.norm())
         self.n_distinct = int(labels.max()) + 1
         self.outliers = Outliers(Sample(rows, positions), inside, self._scale, source.loader)
-        self.inliers = inside[reference]
+        distinct = torch.from_numpy(without_copies(labels, MIN_ROWS)).to(self.device)
+        with without_autocast(self.device):
+            self.regions = split_into_regions(
+                self.in_frame(rows[distinct[inside[distinct]]]), neighbours, inside[reference]
+            )
         self.held_out = rows[:n_held_out].clone()
         self.validation = self.held_out[inside[:n_held_out]] if inside[:n_held_out].any() else self.held_out
         self.training = rows[n_held_out:][inside[n_held_out:]]

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.topology.persistence import Integers
-from fastatlas.topology.plateaus import Betti
+from fastatlas.topology.persistence import Betti, Integers
 from fastatlas.topology.reading import Topology
 
 

@@ -1,92 +1,67 @@
-"""Untrained covers of several resamples of the data, and what they say of a layer's reading."""
+"""The shape of one region, from the votes of untrained covers."""
 
-import dataclasses
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import torch
-from scipy.sparse import csgraph
 
-from fastatlas.fitting.covers import MAX_RESOLVED_DIM, Piece, draw, filtration
-from fastatlas.fitting.dataset import Dataset
-from fastatlas.fitting.source import MIN_ROWS
-from fastatlas.fitting.verdict import Verdict
-from fastatlas.geometry.pieces import far_pieces
-from fastatlas.layer import AtlasAutoencoder
-from fastatlas.topology.reading import Filtration, Topology
+from fastatlas.fitting.denoised import denoised_votes
+from fastatlas.fitting.ladder import Ladder
+from fastatlas.fitting.region import SAMPLE_ROWS, Region
+from fastatlas.fitting.votes import BELIEVED, Vote, support, winner, without_pinched_voids
+from fastatlas.geometry import Cover
+from fastatlas.geometry.dimension import MOST_DIMENSIONS
 
-_SIZES = (0.8, 1.2, 0.95, 1.05, 1.0)  # of the resamples' covers, over the cells that the data can bear
-_TRUSTED_ROWS = (100, 800)  # on a curve and on a surface: fewer hide a hole, with every resample agreeing
-_CELLS_OF_A_LOOP = 6
+# A blob that has no thin shape gets as many dimensions as hold this share of its variance.
+_BLOB_VARIANCE = 0.9
 
 
 class Survey:
-    """`covers` are drawn on the data's `pieces`, and `verdict` is their answer."""
+    """Covers a `region` many times, and counts their votes. Nothing here depends on `chart_dim`.
 
-    def __init__(self, dataset: Dataset, chart_dim: int, backend: str, rng: np.random.Generator) -> None:
-        self._dataset, self._chart_dim = dataset, chart_dim
-        parts = far_pieces(dataset.neighbours, dataset.inliers)
-        self.pieces = [Piece(rows, chart_dim, len(rows) / sum(map(len, parts))) for rows in parts]
-        witnesses, n_cells = dataset.in_frame(dataset.witnesses), sum(piece.n_cells for piece in self.pieces)
-        self.covers, readings = [], []
-        for size in _SIZES:
-            cover, fillers = draw(self.pieces, math.ceil(size * n_cells), rng)
-            self.covers.append(cover)
-            readings.append(filtration(torch.cat([witnesses, fillers]), cover, backend, None))
-        self.verdict = Verdict([reading.plateau() for reading in readings])
-        pairs = zip(readings, self.verdict.answers, strict=True)
-        self._n_coarse = min(
-            (
-                _coarse_pieces(one, its.window[0])
-                for one, its in pairs
-                if its and its.betti == self.verdict.betti
-            ),
-            default=0,
-        )
-        # What the layer is made to show. A blob of many dimensions has no shape worth paying for in error.
-        shapeless = chart_dim > MAX_RESOLVED_DIM and self.verdict.betti == (1, 0, 0)
-        self.wanted = None if shapeless else self.verdict.betti
+    Attributes:
+        ladder: what draws the region's covers. None for a tiny region, which gets one chart and no votes.
+        votes: those of the ladder, coarsest first, and then those of the denoised covers.
+        betti: the answer.
+    """
 
-    def judged(self, topology: Topology, layer: AtlasAutoencoder) -> Topology:
-        """`topology`, as read from `layer`, with the support for it and the doubts about it."""
-        doubts = list(self._doubts())
-        if topology.betti != self.verdict.betti:
-            sizes = [len(cover.centres) for cover in self.covers]
-            advice = " Change n_charts, or leave it unset" + (", and raise top_k." if layer.top_k else ".")
-            doubts.insert(
-                0,
-                f"The layer's {layer.n_charts} charts give {topology.betti}, but covers of {min(sizes)} to "
-                f"{max(sizes)} charts give {self.verdict.betti}.{'' if doubts else advice}",
-            )
-        n_agreeing, margin = self.verdict.support(topology.betti)
-        return dataclasses.replace(
-            topology,
-            reliable=not doubts,
-            warnings=(*doubts, *topology.warnings),
-            n_agreeing=n_agreeing,
-            n_resamples=len(_SIZES),
-            margin=margin,
-        )
+    def __init__(self, region: Region, backend: str, rng: np.random.Generator) -> None:
+        self.region = region
+        self.ladder = None if region.is_tiny else Ladder(region.points)
+        self.votes: list[Vote] = []
+        if self.ladder is not None:
+            self.votes = without_pinched_voids(list(self.ladder.votes(self.ladder.sizes, rng)))
+            self.votes += denoised_votes(region, backend, rng)
+        self.betti = winner(self.votes)
 
-    def _doubts(self) -> Iterator[str]:
-        dataset = self._dataset
-        yield from self.verdict.doubts(self._chart_dim, max(piece.thickness for piece in self.pieces))
-        if any(piece.has_another_dimension() for piece in self.pieces):
-            yield f"The rows lie on a shape of more dimensions. Try chart_dim={self._chart_dim + 1}."
-        n_points = sum(piece.is_speck and len(piece.rows.unique(dim=0)) < MIN_ROWS for piece in self.pieces)
-        if self._n_coarse > n_points:
-            yield "A piece is too small beside the rest to show a loop, if it has one. Fit its rows alone."
-        if dataset.lacks_digits:
-            yield "The rows differ only in the last digits of float32. Subtract their mean before rounding."
-        if dataset.n_distinct < _TRUSTED_ROWS[self._chart_dim > 1]:
-            yield (
-                f"{dataset.n_distinct} distinct rows are too few to be sure of any shape. Use more. Rows "
-                "within a ten-thousandth of the data's radius count as one."
-            )
+    @property
+    def agreeing(self) -> list[Vote]:
+        return [vote for vote in self.votes if vote.betti == self.betti]
 
+    @property
+    def margin(self) -> float:
+        """The answer's support, over the least that is believed."""
+        return support(self.votes).get(self.betti, 0.0) / BELIEVED
 
-def _coarse_pieces(reading: Filtration, tau: float) -> int:
-    """How many pieces of the nerve have too few charts to go around a loop."""
-    joined = reading.relative[np.ix_(reading.charts, reading.charts)] > tau
-    return int((np.bincount(csgraph.connected_components(joined)[1]) < _CELLS_OF_A_LOOP).sum())
+    def cover(self, n_charts: int, rng: np.random.Generator) -> Cover:
+        """A new cover of the region's points, with about `n_charts`."""
+        if self.ladder is None or n_charts == 1:
+            return Cover(torch.zeros_like(self.region.points[:1]), math.inf)
+        return self.ladder.cover(n_charts, rng)
+
+    def dimension(self) -> int:
+        """The dimension of the region's shape: the lowest in which its rows are thin, if the answer fits it."""
+        if self.region.is_tiny:
+            return 1
+        _, loops, voids = self.betti
+        thin_dim = self.region.thickness.lowest_thin_dim()
+        if voids:
+            return 2
+        if loops:
+            return thin_dim if thin_dim in (1, 2) else 1
+        return thin_dim or self._dimension_of_a_blob()
+
+    def _dimension_of_a_blob(self) -> int:
+        variances = torch.linalg.svdvals(self.region.points[:SAMPLE_ROWS]).square()
+        n_too_few = int((variances.cumsum(0) < _BLOB_VARIANCE * variances.sum()).sum())
+        return min(n_too_few + 1, MOST_DIMENSIONS + 1)

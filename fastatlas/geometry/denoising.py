@@ -1,93 +1,62 @@
-"""Taking noise off rows: the axes that hold nothing else, and their offsets from their neighbours' plane."""
+"""Taking noise off rows: dropping the axes that hold nothing else, and moving rows onto a curve or surface."""
 
 import torch
 from torch import Tensor
 
 from fastatlas.geometry.blocks import join_blocks, nearest, neighbour_blocks, squared_distances
+from fastatlas.geometry.dimension import principal_axes
 
 _LEAST_COLUMNS = 16  # with fewer, the median axis may well be signal
-_LARGEST_GRAM = 1024
-_SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256)  # of the neighbourhoods that are tried
-_PROBES = 256
-THIN = 0.2  # a neighbourhood's variance across its plane over that along it
-_NEARLY_THINNEST = 0.05
+_LEAST_AXES = 3  # a surface needs one to spare, to show how thick it is
+_MOST_AXES = 128  # more would cost time, and hardly change which rows are neighbours
+_MOST_ROWS_IF_WIDE = 1024
 _PLANES_FOR_EACH_ROW = 12
-_SETTLING_STEPS = 20
+_PLANES_AVERAGED = 3
+_EM_ITERATIONS = 20
 
 
-def signal_axes(rows: Tensor, least: int) -> Tensor | None:
-    """The principal axes [r, D] of centred `rows` that stand above the noise, or None to keep every column.
+def signal_axes(rows: Tensor) -> Tensor | None:
+    """The principal axes [r, D] of centred `rows` [n, D] that stand above the noise. None keeps every column.
 
-    The threshold is Gavish and Donoho's for an unknown noise level, which has no parameter. Axes of
-    noise make up the number to `least`.
+    The threshold is Gavish and Donoho's for an unknown noise level, which has no parameter.
     """
     if rows.shape[1] < _LEAST_COLUMNS:
         return None
-    if rows.shape[1] > _LARGEST_GRAM:
-        rows = rows[:_LARGEST_GRAM]
-    _, strengths, axes = torch.linalg.svd(rows, full_matrices=False)
+    if rows.shape[1] > _MOST_ROWS_IF_WIDE:
+        rows = rows[:_MOST_ROWS_IF_WIDE]
+    _, singular_values, axes = torch.linalg.svd(rows, full_matrices=False)
     aspect = min(rows.shape) / max(rows.shape)
     factor = 0.56 * aspect**3 - 0.95 * aspect**2 + 1.82 * aspect + 1.43
-    count = int((strengths > factor * strengths.median()).sum())
-    kept: Tensor = axes[: max(count, least)]
-    return kept if count >= 2 else None
-
-
-def _planes(patches: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """The middles [n, 1, D] and the first `dim` principal axes [n, dim, D] of `patches` [n, k, D]."""
-    middles = patches.mean(1, keepdim=True)
-    return middles, torch.linalg.svd(patches - middles, full_matrices=False).Vh[:, :dim]
-
-
-def _spread(rows: Tensor, neighbours: Tensor, dim: int) -> Tensor:
-    """The variances [n, dim] of half of each row's `neighbours` [n, k], along the other half's axes."""
-    axes = _planes(rows[neighbours[:, 0::2]], dim)[1]
-    return (rows[neighbours[:, 1::2]] @ axes.mT).var(1)
-
-
-def noise_scale(rows: Tensor, dim: int) -> tuple[int, float]:
-    """How many neighbours make shuffled `rows` look `dim`-dimensional, and how thick they then are.
-
-    Thickness is 0 for a clean curve or surface, and 1 for a round blob. The count is 0 if the fewest do,
-    or if there is no dimension to spare. Planes are fitted on half the neighbours and judged on the rest.
-    """
-    sizes = [size for size in _SIZES if size <= len(rows) / 6 and dim < min(rows.shape[1], size // 2)]
-    if not sizes:
-        return 0, 0.0
-    indices = nearest(rows[:_PROBES], rows, sizes[-1])[1]
-    thickness = []
-    for size in sizes:
-        blocks = neighbour_blocks(indices[:, :size], rows.shape[1])
-        spread = join_blocks(([_spread(rows, block, dim + 1)] for block in blocks), len(indices))[0].mean(0)
-        thickness.append(float((spread[-1] / spread[-2]).nan_to_num()))
-        if thickness[0] < THIN:
-            return 0, thickness[0]
-    enough = max(min(thickness) + _NEARLY_THINNEST, THIN)
-    return next(size for size, each in zip(sizes, thickness, strict=True) if each <= enough), min(thickness)
+    count = int((singular_values > factor * singular_values.median()).sum())
+    if count < 2:  # a shape needs two, so there is no telling signal from noise
+        count = _MOST_AXES
+    kept: Tensor = axes[: min(max(count, _LEAST_AXES), _MOST_AXES)]
+    return kept
 
 
 def flatten(rows: Tensor, dim: int, n_neighbours: int) -> Tensor:
-    """Move shuffled `rows` [N, D] onto the `dim`-planes that fit `n_neighbours` of them at a time."""
+    """Move shuffled `rows` [N, D] onto the planes of `dim` dimensions that fit `n_neighbours` at a time."""
     for _ in range(2):  # the second round finds its neighbours along the shape, and no longer across it
         anchors = rows[: max(_PLANES_FOR_EACH_ROW * len(rows) // n_neighbours, 200)]
         blocks = neighbour_blocks(nearest(anchors, rows, n_neighbours)[1], rows.shape[1])
-        middles, axes = join_blocks((_planes(rows[block], dim) for block in blocks), len(anchors))
-        moved = [
-            middles[near] + (rows[:, None] - middles[near]) @ axes[near].mT @ axes[near]
-            for near in nearest(rows, anchors, 3)[1].T
+        means, axes = join_blocks((principal_axes(rows[block], dim) for block in blocks), len(anchors))
+        projections = [
+            means[planes] + (rows[:, None] - means[planes]) @ axes[planes].mT @ axes[planes]
+            for planes in nearest(rows, anchors, _PLANES_AVERAGED)[1].T
         ]
-        rows = torch.cat(moved, dim=1).mean(1)
+        rows = torch.cat(projections, dim=1).mean(1)
     return rows
 
 
-def settle(centres: Tensor, rows: Tensor, flattened: Tensor) -> Tensor:
-    """Fit `centres` [m, D] to the noisy `rows` [N, D] of a curve, as a mixture of round Gaussians.
+def fit_gaussians(centres: Tensor, rows: Tensor, flattened: Tensor) -> Tensor:
+    """Move `centres` [m, D] to the means of a mixture of round Gaussians, fitted to a curve's noisy `rows`.
 
-    Flattening cuts corners, and this moves the centres back out to where the rows came from.
+    Flattening cuts the curve's corners, and this moves the centres back out. The Gaussians' variance comes
+    from how far the `rows` [N, D] lie from their `flattened` selves.
     """
-    # Half as much again, since each row pulls its own line towards itself.
+    # Half as much again, since each row has pulled its own line towards itself.
     variance = 1.5 * float((rows - flattened).square().sum(1).mean()) / (rows.shape[1] - 1)
-    for _ in range(_SETTLING_STEPS if variance else 0):
+    for _ in range(_EM_ITERATIONS if variance else 0):
         shares = torch.cat(list(squared_distances(rows, centres))).div_(-2 * variance).softmax(1)
         mass = shares.sum(0)[:, None]
         centres = torch.where(mass > 0, shares.T @ rows / mass, centres)

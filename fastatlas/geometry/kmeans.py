@@ -1,4 +1,4 @@
-"""Covering rows with cells: centres by k-means, and a temperature from their spacing.
+"""Covering rows with charts: centres by k-means, and a temperature from their spacing.
 
 Rows here are centred and of rms radius 1. Random numbers come from a CPU generator of our own, so the
 caller's random state is untouched and a seed means the same on every device.
@@ -63,7 +63,7 @@ def find_cover(rows: Tensor, n_charts: int, seed: int) -> Cover:
         centres, _ = _means(rows, _assign(points, centres)[1], rows[nearest_rows])
     for _ in range(_LAST_ITERATIONS):
         centres, _ = _means(rows, _assign(rows, centres)[1], centres)
-    return Cover(centres, usual_temperature(rows, rows.new_ones(len(rows)), centres))
+    return Cover(centres, usual_temperature(rows, centres))
 
 
 def _sketch(rows: Tensor, generator: torch.Generator) -> Tensor:
@@ -119,10 +119,11 @@ def _seed_centres(rows: Tensor, n_charts: int, generator: torch.Generator) -> Te
     return rows[chosen]
 
 
-def usual_temperature(rows: Tensor, weights: Tensor, centres: Tensor) -> float:
-    """Soft enough that neighbouring cells overlap, and sharp enough that cells two apart hardly do."""
+def usual_temperature(rows: Tensor, centres: Tensor) -> float:
+    """Soft enough that neighbouring charts overlap, and sharp enough that charts two apart hardly do."""
     squares = nearest(rows, centres, min(2, len(centres)))[0]
-    # A tight cluster far from the rest overlaps nothing at any temperature, and would blur all other cells.
-    weights = weights * (squares[:, -1] <= _ISOLATED * squares[:, -1].median().clamp(min=_LEAST_TEMPERATURE))
+    # A tight cluster far from the rest overlaps nothing at any temperature, and would blur all other charts.
+    is_counted = squares[:, -1] <= _ISOLATED * squares[:, -1].median().clamp(min=_LEAST_TEMPERATURE)
+    weights = is_counted.to(squares.dtype)
     first, second = (weights @ squares / weights.sum())[[0, -1]].tolist()
     return max(float((second - first) / 6 + first / 12), _LEAST_TEMPERATURE)

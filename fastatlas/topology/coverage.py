@@ -7,8 +7,7 @@ have charts that really are dead. Those are told apart by being few, and by leav
 
 import numpy as np
 
-from fastatlas.topology.persistence import Floats, Integers
-from fastatlas.topology.plateaus import Betti
+from fastatlas.topology.persistence import Betti, Floats, Integers
 
 # More dead charts than this share could hide a whole piece. Less would doubt more sound readings.
 _MOST_DEAD = 0.3

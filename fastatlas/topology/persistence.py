@@ -10,6 +10,7 @@ from scipy import sparse
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
+Betti = tuple[int, int, int]  # the numbers of pieces, loops and voids
 
 # Z/p gives the real Betti numbers unless the homology has p-torsion. Z/2 is wrong on a Klein bottle.
 FIELD = 251
@@ -46,8 +47,11 @@ def _above(values: Floats, tau: Floats) -> Integers:
     return len(values) - np.searchsorted(np.sort(values), tau, side="right")
 
 
-def flag_persistence(weights: Floats, floor: float, field: int) -> Persistence:
-    """Filter by falling weight, down to `floor`. `weights` [n, n] is symmetric, with diagonal 1."""
+def flag_persistence(weights: Floats, floor: float, field: int, effort: float = 1.0) -> Persistence:
+    """Add the edges by falling weight, down to `floor`. `weights` [n, n] is symmetric, with diagonal 1.
+
+    A dense graph is read only as far as the limits above allow. `effort` scales the time that they stand for.
+    """
     # Imported here, so that the rest of `fit` can be checked on a GPU machine that lacks GUDHI.
     from fastatlas.topology._gudhi import SimplexTree, reduce_graph
 
@@ -58,10 +62,10 @@ def flag_persistence(weights: Floats, floor: float, field: int) -> Persistence:
     rows, cols = np.nonzero(np.triu((weights > floor) & (weights >= cone), 1))
     # GUDHI filters upwards. Negation is exact where a logarithm would round, so ties stay ties.
     graph = sparse.coo_matrix((-weights[rows, cols], (rows, cols)), shape=(n, n))
-    graph, first_cut = _strongest(graph, _squared_degrees, _MAX_SQUARED_DEGREES)
+    graph, first_cut = _strongest(graph, _squared_degrees, effort * _MAX_SQUARED_DEGREES)
     graph = reduce_graph(graph, nb_iterations=2)
     graph, second_cut = _strongest(graph, lambda part: part.nnz, _MAX_EDGES_PER_VERTEX * n + _SPARE_EDGES)
-    graph, third_cut = _strongest(graph, _tetrahedra, _MAX_TETRAHEDRA)
+    graph, third_cut = _strongest(graph, _tetrahedra, effort * _MAX_TETRAHEDRA)
 
     tree = SimplexTree()
     tree.insert_batch(np.arange(n)[None], np.full(n, -1.0))

@@ -14,9 +14,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import erfc, erfcinv
 
-from fastatlas.topology.persistence import Floats, Persistence
+from fastatlas.topology.persistence import Betti, Floats, Persistence
 
-Betti = tuple[int, int, int]
 Window = tuple[float, float]
 
 FLOOR = 1e-8  # lower thresholds change no answer, and cost as much again

@@ -12,8 +12,8 @@ from fastatlas import _checks
 from fastatlas.topology.coverage import why_partial
 from fastatlas.topology.matrix import as_overlap_matrix
 from fastatlas.topology.nerve import Nerve
-from fastatlas.topology.persistence import FIELD, Floats, Integers, Persistence, flag_persistence
-from fastatlas.topology.plateaus import Betti, Plateau, Window, first_lasting, is_curve, neighbour_overlaps
+from fastatlas.topology.persistence import FIELD, Betti, Floats, Integers, Persistence, flag_persistence
+from fastatlas.topology.plateaus import Plateau, Window, first_lasting, is_curve, neighbour_overlaps
 
 DEFAULT_WINDOW = (1e-6, 1e-3)
 _SHARP = 0.09  # the most that neighbours overlap under a gate that suits the default window

@@ -1,0 +1,23 @@
+"""The overlaps that a gate gives on some rows, without building a layer around it."""
+
+from torch import Tensor
+
+from fastatlas.geometry import Cover, row_blocks
+from fastatlas.layer import OverlapTracker
+from fastatlas.layer.gates import n_tracked_charts
+from fastatlas.ops._gate import run_gate
+from fastatlas.topology.plateaus import FLOOR
+from fastatlas.topology.reading import Filtration
+from fastatlas_kernels.interface import Gate
+
+
+def gate_filtration(rows: Tensor, cover: Cover, backend: str, top_k: int | None) -> Filtration:
+    """The nerves that a layer with this `cover` and this `top_k` would give on `rows` [N, D]."""
+    n_charts = len(cover.centres)
+    offsets = None if cover.offsets is None else cover.offsets.float()
+    gate = Gate(cover.centres.float(), offsets, rows.new_tensor(cover.temperature))
+    tracker = OverlapTracker(n_charts, backend=backend, device=rows.device)
+    for block in row_blocks(rows, n_charts):
+        alpha, charts = run_gate(block, gate, n_tracked_charts(n_charts, top_k), backend)[:2]
+        tracker.update(alpha, charts=charts)
+    return Filtration(tracker.compute(), FLOOR)

@@ -1,0 +1,115 @@
+"""The ladder: covers of a region at resolutions from coarse to fine, each read along the neighbour graph."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastatlas.fitting.votes import Vote
+from fastatlas.geometry import Cover
+from fastatlas.geometry.graph_charts import Graph, assign_charts, chart_distances, chart_means, neighbour_graph
+from fastatlas.geometry.kmeans import usual_temperature
+from fastatlas.geometry.neighbours import MOST_COLUMNS_FOR_A_TREE, NEIGHBOURS, Neighbours, find_neighbours
+from fastatlas.topology.lifetimes import lasting_features
+
+_N_RESOLUTIONS = 14  # more would give each answer more votes, and take longer
+_LEAST_STEP = 1.15  # from one resolution to the next, so that few rows get few covers
+_COARSEST = 14  # charts. With fewer, a ring hardly outlives chance
+MOST_CHARTS = 2048  # the distances between charts cost the square of this
+# The finest cover has this many rows for each chart: of random rows, and of rows evenly spaced on a curve.
+_LEAST_ROWS_PER_CHART, _LEAST_EVEN_ROWS_PER_CHART = 5.0, 2.5
+# A cover is drawn from this many rows for each chart, but from no fewer than `_USUAL_ROWS`, if there are so many.
+_AMPLE_ROWS_PER_CHART = 16
+_USUAL_ROWS = 8192
+MOST_ROWS = _AMPLE_ROWS_PER_CHART * MOST_CHARTS
+_MOST_WIDE_ROWS = 16384  # without a k-d tree, their neighbours cost the square of this
+# Each cover is drawn from a new resample of this share of the rows, unless that would starve its charts.
+_RESAMPLE_SHARE = 0.9
+_LEAST_RESAMPLED_ROWS_PER_CHART = 12
+# A row has at least this many neighbours for each row in its chart. More would bridge narrower gaps.
+_NEIGHBOURS_PER_ROW_IN_CHART = 0.7
+# A cover's gate has this many times the usual temperature, so that enough rows fall where its charts meet.
+_SOFTNESS = 2.1
+_TEMPERATURE_ROWS = 2048
+# On a curve, a chart's fourth nearest chart is about twice as far as its second. On a surface it is hardly farther.
+_FOURTH_ON_A_CURVE = 1.5
+
+
+class Ladder:
+    """Covers of shuffled `points` [n, r], which are centred and have an rms radius of 1.
+
+    Attributes:
+        is_evenly_spaced: whether the points follow each other along a curve at even steps, as the frames of a
+            film do. Random points leave gaps by chance, and these do not.
+        sizes: the number of charts at each resolution, rising.
+    """
+
+    def __init__(self, points: Tensor) -> None:
+        self._points = points[: MOST_ROWS if points.shape[1] <= MOST_COLUMNS_FOR_A_TREE else _MOST_WIDE_ROWS]
+        self._neighbours: dict[int, Neighbours] = {}  # by the number of rows
+        self._graphs: dict[tuple[int, int], Graph] = {}  # by the numbers of rows and of neighbours
+
+        n_rows = len(self._points)
+        self._most_neighbours = min(NEIGHBOURS, max(n_rows // 8, 3))
+        self._least_neighbours = self._neighbours_that_bridge_gaps()
+        self.is_evenly_spaced = self._least_neighbours == 3 < self._most_neighbours
+
+        finest = n_rows / (_LEAST_EVEN_ROWS_PER_CHART if self.is_evenly_spaced else _LEAST_ROWS_PER_CHART)
+        finest = max(finest, min(n_rows / _LEAST_EVEN_ROWS_PER_CHART, 2 * _COARSEST))  # room for one loop
+        finest = min(finest, MOST_CHARTS)
+        coarsest = min(_COARSEST, finest / 2)
+        count = min(_N_RESOLUTIONS, 1 + math.ceil(math.log(finest / coarsest, _LEAST_STEP)))
+        self.sizes: list[int] = np.geomspace(coarsest, finest, count).round().astype(int).tolist()
+
+    def votes(self, sizes: Sequence[int], rng: np.random.Generator) -> Iterator[Vote]:
+        """What a new cover of each of the rising `sizes` shows. It stops at one that is too dense to read."""
+        for size in sizes:
+            graph = self.resample(size, rng)
+            labels = assign_charts(graph, size, rng)
+            distances = chart_distances(graph, labels)
+            count = lasting_features(distances.double().numpy(), len(graph.rows) / size)
+            if count is None:
+                return
+            fourth = distances.topk(min(5, len(distances)), largest=False).values[:, -1].median()
+            cover = self._cover(chart_means(graph.rows, labels))
+            yield Vote(count.betti, count.clarity, cover, is_curve=bool(fourth > _FOURTH_ON_A_CURVE))
+
+    def cover(self, n_charts: int, rng: np.random.Generator) -> Cover:
+        """A new cover with about `n_charts`, which is not read."""
+        graph = self.resample(n_charts, rng)
+        return self._cover(chart_means(graph.rows, assign_charts(graph, n_charts, rng)))
+
+    def resample(self, n_charts: int, rng: np.random.Generator) -> Graph:
+        """The graph of a new resample of the rows, which suits a cover with `n_charts`."""
+        ample = 2 ** math.ceil(math.log2(_AMPLE_ROWS_PER_CHART * n_charts))  # so that covers share their search
+        n_rows = min(max(ample, _USUAL_ROWS), len(self._points))
+        wanted = int(_NEIGHBOURS_PER_ROW_IN_CHART * n_rows / n_charts)
+        count = min(max(wanted, self._least_neighbours), self._most_neighbours)
+        if (n_rows, count) not in self._graphs:
+            self._graphs[n_rows, count] = neighbour_graph(self._neighbours_among(n_rows).nearest(count))
+        graph = self._graphs[n_rows, count]
+        if self.is_evenly_spaced or n_rows < _LEAST_RESAMPLED_ROWS_PER_CHART * n_charts:
+            return graph
+        return graph.among(np.flatnonzero(rng.random(n_rows) < _RESAMPLE_SHARE))
+
+    def _neighbours_among(self, n_rows: int) -> Neighbours:
+        if n_rows not in self._neighbours:
+            self._neighbours[n_rows] = find_neighbours(self._points[:n_rows], self._most_neighbours)
+        return self._neighbours[n_rows]
+
+    def _neighbours_that_bridge_gaps(self) -> int:
+        """The fewest neighbours that reach across the gaps which chance leaves between these rows.
+
+        Such gaps split the graph of very few neighbours into more components than that of twice as many.
+        """
+        neighbours = self._neighbours_among(min(len(self._points), _USUAL_ROWS))
+        for few, enough in ((2, 3), (3, 9)):
+            if neighbours.nearest(few).n_components() == neighbours.nearest(2 * few).n_components():
+                return enough
+        return NEIGHBOURS
+
+    def _cover(self, means: np.typing.NDArray[np.float32]) -> Cover:
+        centres = torch.from_numpy(means).to(self._points)
+        return Cover(centres, _SOFTNESS * usual_temperature(self._points[:_TEMPERATURE_ROWS], centres))

@@ -1,0 +1,67 @@
+"""How many dimensions rows have, judged by how thin their neighbourhoods are."""
+
+import torch
+from torch import Tensor
+
+from fastatlas.geometry.blocks import join_blocks, nearest, neighbour_blocks
+
+# Rows are thin in d dimensions if a neighbourhood's variance along its axis d + 1 is under this share of
+# that along its axis d. The share is 0 for a clean curve or surface, and 1 for a round blob.
+THIN = 0.2
+MOST_DIMENSIONS = 7  # the smallest neighbourhood has too few rows to show more
+
+_SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256)  # of the neighbourhoods that are tried
+_PROBES = 256  # the rows whose neighbourhoods are averaged
+_NEARLY_THINNEST = 0.05
+
+
+class Thickness:
+    """How thick shuffled `rows` [n, D] are around a shape of each dimension, in neighbourhoods of each size.
+
+    Noise makes small neighbourhoods thick, and curvature makes large ones thick.
+    """
+
+    def __init__(self, rows: Tensor) -> None:
+        self._n_columns = rows.shape[1]
+        self._sizes = [size for size in _SIZES if size <= len(rows) / 6] or [min(_SIZES[0], len(rows))]
+        n_axes = min(self._n_columns, MOST_DIMENSIONS + 1, self._sizes[0] // 2)
+        indices = nearest(rows[:_PROBES], rows, self._sizes[-1])[1]
+        variances = torch.stack([_mean_variances(rows, indices[:, :size], n_axes) for size in self._sizes])
+        # An axis with no variance of its own leaves nothing for the next: there the rows have run out of axes.
+        floor = 1e-6 * variances[:, :1]
+        self._shares = (variances[:, 1:] / variances[:, :-1].maximum(floor)).nan_to_num().cpu()  # [sizes, d]
+
+    def around(self, dim: int) -> float:
+        """The least thickness around a shape of `dim` dimensions. It is 0 if the rows have no more columns."""
+        if dim >= self._n_columns:
+            return 0.0
+        return float(self._shares[:, dim - 1].min()) if dim <= self._shares.shape[1] else 1.0
+
+    def lowest_thin_dim(self) -> int | None:
+        """The lowest dimension in which the rows are thin, with a column to spare. None if there is none."""
+        return next((dim for dim in range(1, self._n_columns) if self.around(dim) < THIN), None)
+
+    def thinnest_size(self, dim: int) -> int:
+        """The fewest neighbours among which the rows are about as thin around `dim` dimensions as they get."""
+        is_enough = self._shares[:, dim - 1] <= self.around(dim) + _NEARLY_THINNEST
+        return self._sizes[int(is_enough.nonzero()[0])]
+
+
+def _mean_variances(rows: Tensor, neighbours: Tensor, n_axes: int) -> Tensor:
+    """The mean variance [n_axes] along the principal axes of the neighbourhoods `neighbours` [n, k].
+
+    The axes come from half of the rows, and the variance from the others. Otherwise few rows would look thin.
+    """
+
+    def variances(block: Tensor) -> list[Tensor]:
+        axes = principal_axes(rows[block[:, 0::2]], n_axes)[1]
+        return [(rows[block[:, 1::2]] @ axes.mT).var(1)]
+
+    blocks = neighbour_blocks(neighbours, rows.shape[1])
+    return join_blocks(map(variances, blocks), len(neighbours))[0].mean(0)
+
+
+def principal_axes(neighbourhoods: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The means [n, 1, D] and the first `count` principal axes [n, count, D] of `neighbourhoods` [n, k, D]."""
+    means = neighbourhoods.mean(1, keepdim=True)
+    return means, torch.linalg.svd(neighbourhoods - means, full_matrices=False).Vh[:, :count]

@@ -1,0 +1,49 @@
+"""Telling a noisy curve from a thin tube. A slice across a curve is densest in its middle. A tube's is empty there."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.ndimage import uniform_filter1d
+
+from fastatlas.geometry.graph_charts import Graph, assign_charts, chart_distances, chart_means
+
+_LEAST_ROWS_PER_SLICE = 30
+# The centre line at a row is the mean of this share of its slice's rows, those that are level with it.
+# Less would follow sharper bends, and blur a tube with the mean's own error.
+_LEVEL_SHARE = 1 / 3
+# The middle of a slice is where the squared distance from the centre line is under this, in standard deviations.
+_MIDDLE = 0.5
+# Gaussian noise puts 0.22 of its rows there, a flat band 0.17, and a clean tube none.
+_HOLLOW = 0.12
+
+
+def has_hollow_slices(graph: Graph, n_slices: int, rng: np.random.Generator) -> bool:
+    """Whether rows that look like a curve from afar avoid its centre line, as those of a tube do.
+
+    The curve is cut into `n_slices`, or fewer if rows are scarce. Each should be longer than the curve is wide.
+    """
+    n_slices = min(n_slices, len(graph.rows) // _LEAST_ROWS_PER_SLICE)
+    if graph.rows.shape[1] < 3 or n_slices < 3:
+        return False
+    labels = assign_charts(graph, n_slices, rng)
+    means = chart_means(graph.rows, labels)
+    nearest = chart_distances(graph, labels).argsort(dim=1, stable=True).numpy()
+
+    in_middle = []
+    for chart, (_, before, after) in enumerate(nearest[:, :3]):
+        rows = graph.rows[labels == chart]
+        if len(rows) >= _LEAST_ROWS_PER_SLICE / 2:
+            in_middle.append(_squared_radii(rows, along=means[after] - means[before]) < _MIDDLE)
+    return bool(np.concatenate(in_middle).mean() < _HOLLOW)
+
+
+def _squared_radii(rows: NDArray[np.float32], along: NDArray[np.float32]) -> NDArray[np.float64]:
+    """How far a slice's `rows` [n, D] are from its centre line, in its two widest directions. `along` is [D]."""
+    ordered = rows[np.argsort(rows @ along)].astype(np.float64)
+    half = round(_LEVEL_SHARE * len(rows) / 2)
+    offsets = ordered - uniform_filter1d(ordered, 2 * half + 1, axis=0)
+    offsets = offsets[half:-half]  # at the slice's ends, the mean would lie to one side
+    direction = along / np.linalg.norm(along)
+    offsets -= np.outer(offsets @ direction, direction)
+    whitened = np.linalg.svd(offsets, full_matrices=False)[0][:, :2] * np.sqrt(len(offsets))
+    squares: NDArray[np.float64] = np.square(whitened).sum(1)
+    return squares
