@@ -102,7 +102,7 @@ class Atlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Bas
             >>> atlas.fit(circle).betti_
             (1, 1, 0)
         """
-        rows = validate_data(self, X, accept_sparse="csr", dtype=_DTYPES, ensure_min_samples=2)
+        rows = validate_data(self, X, accept_sparse="csr", dtype=_DTYPES, ensure_min_samples=MIN_ROWS)
         result = fit(
             rows,
             self.chart_dim,

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastatlas._torch import float64_device, median, without_autocast
+from fastatlas.fitting.ladder import MOST_ROWS
 from fastatlas.fitting.outliers import Outliers
 from fastatlas.fitting.source import MIN_ROWS, Sample, Source
 from fastatlas.geometry import Cover, join_blocks, row_blocks
@@ -17,16 +18,15 @@ from fastatlas.geometry.regions import split_into_regions
 from fastatlas.geometry.support import Support
 from fastatlas.layer import AtlasAutoencoder
 
-_SAMPLE_ROWS = 1 << 17
-_SAMPLE_ELEMENTS = 1 << 25  # 128 MB
-_ROWS_PER_CHART = 16  # kept whatever memory they take
+# The sample that a fit holds has at most so many rows, and so many values (128 MB).
+_SAMPLE_ROWS, _SAMPLE_ELEMENTS = 1 << 17, 1 << 25
+# But whatever memory they take, it has enough rows to estimate W from: in all, and for each chart.
+_OVERLAP_ROWS, _OVERLAP_ROWS_PER_CHART = 8192, 16
 _MAX_HELD_OUT = 2048
-_REFERENCE_ROWS = 4096  # neighbours cost the square of this
-_COMPARED_ROWS = 1 << 15  # searched for copies
-_WITNESS_ROWS = 8192
+_SUPPORT_ROWS = 4096  # from which outliers are judged. Their neighbours cost the square of this
 _SYMMETRY_ROWS = 512
 _EPOCHS_PER_SAMPLE = 2
-_MAX_OUTLIER_SHARE = 0.25
+_MAX_OUTLIER_SHARE = 0.25  # more rows than this are no outliers, but the data itself
 _MAX_WEIGHTS = 1 << 30  # m d D: with gradients and Adam's state, 32 GB
 _FLOAT32_DIGITS_LEFT = 2e-5  # the data's spread over its size, below which rounding shows
 
@@ -34,14 +34,18 @@ _FLOAT32_DIGITS_LEFT = 2e-5  # the data's spread over its size, below which roun
 class Dataset:
     """Reads the data once, and holds what the fit needs of it.
 
+    Its *frame* is the coordinates in which the rows have a mean of 0 and an rms radius of 1.
+
     Attributes:
         layer_device: where the layer trains.
-        device: where the rows are held and covered, which takes float64: the layer's device, or else the CPU.
-        held_out: rows that no placement or training sees, outliers included; `validation` is its inliers.
+        device: where the rows are held and covered. That needs float64, so it may have to be the CPU.
+        held_out: rows that the layer is not placed or trained on, outliers included.
+        validation: the inliers among `held_out`.
         training: the sample's other inliers.
-        witnesses: inliers of both kinds, enough to estimate W from.
-        neighbours: those of a few thousand distinct training rows, in the frame; `inliers` flags them.
+        overlap_rows: inliers of both kinds, enough to estimate W from.
+        regions: the sample's distinct inliers in the frame, split where they lie far apart.
         n_distinct: how many rows differ, among some tens of thousands.
+        lacks_digits: whether the rows came so rounded that they hardly differ.
         needs_float64: whether the rows lie so far from the origin that float32 cannot tell them apart.
         outliers: those of all the data, once `all_inliers` has been read.
     """
@@ -55,14 +59,16 @@ class Dataset:
         rng: np.random.Generator,
     ) -> None:
         self._source = source
-        self._sample_size = (_SAMPLE_ROWS, _SAMPLE_ELEMENTS, max(_ROWS_PER_CHART * min_charts, _WITNESS_ROWS))
-        rows, positions = self._source.sample(*self._sample_size, rng)
-        self.n_rows, self.dim = self._source.n_rows, self._source.dim
-        self.layer_device = self._source.device if device is None else torch.device(device)
+        n_overlap_rows = max(_OVERLAP_ROWS_PER_CHART * min_charts, _OVERLAP_ROWS)
+        self._sample_size = (_SAMPLE_ROWS, _SAMPLE_ELEMENTS, n_overlap_rows)
+        rows, positions = source.sample(*self._sample_size, rng)
+        self.n_rows, self.dim = source.n_rows, source.dim
+        self.layer_device = source.device if device is None else torch.device(device)
         self.device = float64_device(self.layer_device)
         _check_sizes(self.n_rows, self.dim, chart_dim, min_charts)
         self._fits_in_sample = len(rows) == self.n_rows
         self.looks_like_distances = self.n_rows == self.dim and _look_like_distances(rows, positions)
+
         rows = rows.to(self.device)
         self._thinning = Thinning(rows, 2 * min_charts)
         if not (kept := self._thinning.keeps(rows, positions)).all():
@@ -71,36 +77,34 @@ class Dataset:
         self._held_out_positions = positions[:n_held_out]
 
         with without_autocast(self.device):
-            self._centre, self._scale = _robust_frame(rows[n_held_out:][:_WITNESS_ROWS])
-            labels = label_copies(self.in_frame(rows[:_COMPARED_ROWS]))
-            reference = n_held_out + without_copies(labels[n_held_out:], MIN_ROWS)[:_REFERENCE_ROWS]
-            neighbours = find_neighbours(self.in_frame(rows[reference]))
-            self._support: Support | None = Support(neighbours)
-            inside = self._is_inlier(rows)
-        if inside.float().mean() < 1 - _MAX_OUTLIER_SHARE:  # then they are no outliers, but the data itself
-            self._support, inside = None, torch.ones_like(inside)
+            self._centre, self._scale = _robust_frame(rows[n_held_out:][:_OVERLAP_ROWS])
+            inside = self._find_inliers_and_regions(rows)
         self.lacks_digits = self._scale < _FLOAT32_DIGITS_LEFT * float(self._centre.norm())
-        origin = self._source.origin
+        origin = source.origin
         self.needs_float64 = origin is not None and self._scale < _FLOAT32_DIGITS_LEFT * float(origin.norm())
-        self.n_distinct = int(labels.max()) + 1
         self.outliers = Outliers(Sample(rows, positions), inside, self._scale, source.loader)
-        distinct = torch.from_numpy(without_copies(labels, MIN_ROWS)).to(self.device)
-        with without_autocast(self.device):
-            self.regions = split_into_regions(
-                self.in_frame(rows[distinct[inside[distinct]]]), neighbours, inside[reference]
-            )
+
         self.held_out = rows[:n_held_out].clone()
         self.validation = self.held_out[inside[:n_held_out]] if inside[:n_held_out].any() else self.held_out
         self.training = rows[n_held_out:][inside[n_held_out:]]
-        if (self.training == self.training[:1]).all():
-            raise ValueError("data must vary, got rows that are all the same but for a few strays")
-        if len(self.training) < min_charts:
-            raise ValueError(
-                f"n_charts and top_k must be at most the {len(self.training)} rows left for training, "
-                f"got {min_charts}"
-            )
-        n_witnesses = self._sample_size[2]
-        self.witnesses = rows[:n_witnesses][inside[:n_witnesses]]
+        self.overlap_rows = rows[:n_overlap_rows][inside[:n_overlap_rows]]
+        _check_training_rows(self.training, min_charts)
+
+    def _find_inliers_and_regions(self, rows: Tensor) -> Tensor:
+        """Set the support, `n_distinct` and `regions`. Returns [n] bool: which of `rows` [n, D] are inliers."""
+        labels = label_copies(self.in_frame(rows[:MOST_ROWS]))
+        self.n_distinct = int(labels.max()) + 1
+        distinct = torch.from_numpy(without_copies(labels)).to(self.device)
+        neighbours = find_neighbours(self.in_frame(rows[distinct[:_SUPPORT_ROWS]]))
+
+        self._support: Support | None = Support(neighbours)
+        inside = self._is_inlier(rows)
+        if inside.float().mean() < 1 - _MAX_OUTLIER_SHARE:
+            self._support, inside = None, torch.ones_like(inside)
+
+        inliers = self.in_frame(rows[distinct[inside[distinct]]])
+        self.regions = split_into_regions(inliers, neighbours, inside[distinct[:_SUPPORT_ROWS]])
+        return inside
 
     def move_to_origin(self, layer: AtlasAutoencoder) -> None:
         """Make a layer that was fitted to these rows take the data as it came: in float64, if need be."""
@@ -115,9 +119,11 @@ class Dataset:
         return _variance(rows, self.training.mean(0))
 
     def in_frame(self, rows: Tensor) -> Tensor:
+        """`rows` [n, D] of the data, in the frame."""
         return (rows - self._centre).div_(self._scale)
 
     def in_data_units(self, cover: Cover) -> Cover:
+        """A `cover` of rows in the frame, as the same cover of the data."""
         centres = cover.centres.double() * self._scale + self._centre
         return cover._replace(centres=centres, temperature=cover.temperature * self._scale**2)
 
@@ -165,6 +171,15 @@ def _check_sizes(n_rows: int, dim: int, chart_dim: int, min_charts: int) -> None
         raise ValueError(
             f"n_charts * chart_dim * D must be at most {_MAX_WEIGHTS:,}, "
             f"got {min_charts} * {chart_dim} * {dim}"
+        )
+
+
+def _check_training_rows(rows: Tensor, min_charts: int) -> None:
+    if (rows == rows[:1]).all():
+        raise ValueError("data must vary, got rows that are all the same but for a few outliers")
+    if len(rows) < min_charts:
+        raise ValueError(
+            f"n_charts and top_k must be at most the {len(rows)} rows left for training, got {min_charts}"
         )
 
 

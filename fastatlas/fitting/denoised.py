@@ -15,13 +15,12 @@ from fastatlas.fitting.region import SAMPLE_ROWS, Region
 from fastatlas.fitting.votes import Vote, is_closed
 from fastatlas.geometry import Cover
 from fastatlas.geometry.denoising import fit_gaussians, flatten
-from fastatlas.geometry.dimension import THIN
+from fastatlas.geometry.dimension import SHAPELESS, THIN
 from fastatlas.geometry.graph_charts import assign_charts, chart_means, neighbour_graph
 from fastatlas.geometry.kmeans import usual_temperature
 from fastatlas.geometry.neighbours import find_neighbours
 
 _LEAST_ROWS = 200  # fewer cannot be averaged without losing the shape
-_SHAPELESS = 0.7  # rows that are thicker than this are a blob, with no shape to move them onto
 _RESAMPLE_SHARE = 0.95
 _RELATIVE_SIZES = (0.8, 1.2, 0.95, 1.05, 1.0)  # of the covers
 # On a surface, each neighbourhood that is just wider than the noise gets this many charts.
@@ -38,7 +37,7 @@ def denoised_votes(region: Region, backend: str, rng: np.random.Generator) -> It
     points = region.points[:SAMPLE_ROWS]
     dim = min(range(1, min(points.shape[1], 3)), key=region.thickness.around, default=1)
     thickness = region.thickness.around(dim)
-    if not THIN <= thickness < _SHAPELESS or len(points) < _LEAST_ROWS:
+    if not THIN <= thickness < SHAPELESS or len(points) < _LEAST_ROWS:
         return
     n_rows = round(_RESAMPLE_SHARE * len(points))
     n_neighbours = region.thickness.thinnest_size(dim)

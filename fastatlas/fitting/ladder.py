@@ -1,13 +1,13 @@
 """The ladder: covers of a region at resolutions from coarse to fine, each read along the neighbour graph."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastatlas.fitting.votes import Vote
+from fastatlas.fitting.votes import Vote, without_pinched_voids
 from fastatlas.geometry import Cover
 from fastatlas.geometry.graph_charts import Graph, assign_charts, chart_distances, chart_means, neighbour_graph
 from fastatlas.geometry.kmeans import usual_temperature
@@ -43,6 +43,7 @@ class Ladder:
     Attributes:
         is_evenly_spaced: whether the points follow each other along a curve at even steps, as the frames of a
             film do. Random points leave gaps by chance, and these do not.
+        has_spare_rows: whether there are so many points that more would give no finer cover.
         sizes: the number of charts at each resolution, rising.
     """
 
@@ -52,6 +53,7 @@ class Ladder:
         self._graphs: dict[tuple[int, int], Graph] = {}  # by the numbers of rows and of neighbours
 
         n_rows = len(self._points)
+        self.has_spare_rows = n_rows >= _MOST_WIDE_ROWS
         self._most_neighbours = min(NEIGHBOURS, max(n_rows // 8, 3))
         self._least_neighbours = self._neighbours_that_bridge_gaps()
         self.is_evenly_spaced = self._least_neighbours == 3 < self._most_neighbours
@@ -63,18 +65,20 @@ class Ladder:
         count = min(_N_RESOLUTIONS, 1 + math.ceil(math.log(finest / coarsest, _LEAST_STEP)))
         self.sizes: list[int] = np.geomspace(coarsest, finest, count).round().astype(int).tolist()
 
-    def votes(self, sizes: Sequence[int], rng: np.random.Generator) -> Iterator[Vote]:
+    def votes(self, sizes: Sequence[int], rng: np.random.Generator) -> list[Vote]:
         """What a new cover of each of the rising `sizes` shows. It stops at one that is too dense to read."""
+        votes = []
         for size in sizes:
             graph = self.resample(size, rng)
             labels = assign_charts(graph, size, rng)
             distances = chart_distances(graph, labels)
             count = lasting_features(distances.double().numpy(), len(graph.rows) / size)
             if count is None:
-                return
+                break
             fourth = distances.topk(min(5, len(distances)), largest=False).values[:, -1].median()
             cover = self._cover(chart_means(graph.rows, labels))
-            yield Vote(count.betti, count.clarity, cover, is_curve=bool(fourth > _FOURTH_ON_A_CURVE))
+            votes.append(Vote(count.betti, count.clarity, cover, is_curve=bool(fourth > _FOURTH_ON_A_CURVE)))
+        return without_pinched_voids(votes)
 
     def cover(self, n_charts: int, rng: np.random.Generator) -> Cover:
         """A new cover with about `n_charts`, which is not read."""

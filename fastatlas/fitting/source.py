@@ -13,7 +13,7 @@ from fastatlas._torch import to_float64
 from fastatlas.fitting.loaders import TracedLoader, has_own_order
 from fastatlas.training import Data, Reservoir, Stream
 
-MIN_ROWS = 20
+MIN_ROWS = 10  # one of them is held out
 _MAX_SAMPLE_VALUES = 1 << 32  # 16 GB in float32, of which a fit makes several copies
 _JUDGED_ROWS = 4096
 _FAR = 1e3  # times their spread from the origin, where float32 leaves rows four digits

@@ -1,6 +1,7 @@
 """The shape of one region, from the votes of untrained covers."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,12 +9,15 @@ import torch
 from fastatlas.fitting.denoised import denoised_votes
 from fastatlas.fitting.ladder import Ladder
 from fastatlas.fitting.region import SAMPLE_ROWS, Region
-from fastatlas.fitting.votes import BELIEVED, Vote, support, winner, without_pinched_voids
+from fastatlas.fitting.votes import BELIEVED, Vote, support, winner
 from fastatlas.geometry import Cover
-from fastatlas.geometry.dimension import MOST_DIMENSIONS
+from fastatlas.geometry.dimension import MOST_DIMENSIONS, SHAPELESS
+from fastatlas.topology.persistence import Betti
 
 # A blob that has no thin shape gets as many dimensions as hold this share of its variance.
 _BLOB_VARIANCE = 0.9
+# A wholly clear cover ranks as high as an unclear one whose size is e to this power times nearer the wish.
+_WORTH_OF_CLARITY = 3.0
 
 
 class Survey:
@@ -30,7 +34,7 @@ class Survey:
         self.ladder = None if region.is_tiny else Ladder(region.points)
         self.votes: list[Vote] = []
         if self.ladder is not None:
-            self.votes = without_pinched_voids(list(self.ladder.votes(self.ladder.sizes, rng)))
+            self.votes = self.ladder.votes(self.ladder.sizes, rng)
             self.votes += denoised_votes(region, backend, rng)
         self.betti = winner(self.votes)
 
@@ -43,11 +47,24 @@ class Survey:
         """The answer's support, over the least that is believed."""
         return support(self.votes).get(self.betti, 0.0) / BELIEVED
 
+    def ranked_covers(self, n_charts: float) -> list[Cover]:
+        """The covers that voted for the answer. Those that are clear, and have about `n_charts`, come first."""
+        if not self.agreeing:
+            return [self._single_chart()]
+
+        def cost(vote: Vote) -> float:
+            return abs(math.log(vote.n_charts / n_charts)) - _WORTH_OF_CLARITY * vote.clarity
+
+        return [vote.cover for vote in sorted(self.agreeing, key=cost)]
+
     def cover(self, n_charts: int, rng: np.random.Generator) -> Cover:
         """A new cover of the region's points, with about `n_charts`."""
         if self.ladder is None or n_charts == 1:
-            return Cover(torch.zeros_like(self.region.points[:1]), math.inf)
+            return self._single_chart()
         return self.ladder.cover(n_charts, rng)
+
+    def _single_chart(self) -> Cover:
+        return Cover(torch.zeros_like(self.region.points[:1]), math.inf)
 
     def dimension(self) -> int:
         """The dimension of the region's shape: the lowest in which its rows are thin, if the answer fits it."""
@@ -57,11 +74,17 @@ class Survey:
         thin_dim = self.region.thickness.lowest_thin_dim()
         if voids:
             return 2
-        if loops:
-            return thin_dim if thin_dim in (1, 2) else 1
+        if loops and thin_dim not in (1, 2):
+            return 1 if self.region.thickness.around(1) < SHAPELESS else 2
         return thin_dim or self._dimension_of_a_blob()
 
     def _dimension_of_a_blob(self) -> int:
         variances = torch.linalg.svdvals(self.region.points[:SAMPLE_ROWS]).square()
         n_too_few = int((variances.cumsum(0) < _BLOB_VARIANCE * variances.sum()).sum())
         return min(n_too_few + 1, MOST_DIMENSIONS + 1)
+
+
+def total_betti(surveys: Sequence[Survey]) -> Betti:
+    """The Betti numbers of all the regions together."""
+    pieces, loops, voids = (sum(survey.betti[dim] for survey in surveys) for dim in range(3))
+    return pieces, loops, voids

@@ -1,17 +1,18 @@
 """How `fit` trains: for how long, and which of the states along the way it keeps."""
 
 import math
-from collections.abc import Callable
 from copy import deepcopy
 
 import numpy as np
 
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.gate_choice import clarity
+from fastatlas.fitting.gate_reading import layer_overlaps
 from fastatlas.fitting.result import Checkpoint
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.topology.plateaus import Betti
-from fastatlas.topology.reading import Topology
+from fastatlas.topology.persistence import Betti
+from fastatlas.topology.plateaus import FLOOR
+from fastatlas.topology.reading import Filtration, Topology
 from fastatlas.training import mean_losses, train_with_pauses
 
 _BATCH_ROWS = 256
@@ -44,8 +45,7 @@ def train_charts(
     dataset: Dataset,
     steps: int,
     backend: str,
-    read: Callable[[], Topology],
-    wanted: Betti | None,
+    wanted: Betti,
     progress: bool,
     rng: np.random.Generator,
 ) -> tuple[tuple[Checkpoint, ...], int]:
@@ -54,6 +54,10 @@ def train_charts(
     If a checkpoint shows the `wanted` shape less clearly than the first, the layer goes back to the best one
     and carries on with its gate frozen. W depends on the gate alone.
     """
+
+    def read() -> Topology:
+        return Filtration(layer_overlaps(layer, [dataset.overlap_rows]).compute(), FLOOR).read(insist=True)
+
     first, validation = read(), dataset.validation.to(dataset.layer_device)
     history = [Checkpoint(0, *mean_losses(layer, validation), first.betti)]
     kept, best, frozen = 0, deepcopy(layer.state_dict()), False
