@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fastatlas.analysis.shape.layout import map_charts, row_positions
 from fastatlas.analysis.shape.pieces import row_pieces
 from fastatlas.fitting import fit
+from fastatlas.fitting.source import MIN_ROWS
 from fastatlas.layer import AtlasAutoencoder
 
 try:

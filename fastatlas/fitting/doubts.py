@@ -23,7 +23,7 @@ _RIVAL_SUPPORT = 1.0
 _SURFACE_ROWS, _CURVE_ROWS, _EVEN_CURVE_ROWS = 800, 100, 50
 # Columns are rescaled if the widest spreads this many times as far as the narrowest. A milder squeeze hides
 # nothing that the finer covers cannot see.
-_UNEVEN_COLUMNS = 3.0
+_UNEVEN_COLUMNS = 4.0
 _SLICES_PER_LOOP = 8
 
 
@@ -95,10 +95,18 @@ def _weak_support(survey: Survey, ladder: Ladder) -> str | None:
 
 
 def _finer_covers_differ(survey: Survey, ladder: Ladder) -> str | None:
+    """Features that only finer covers see cast doubt sooner than features that they miss.
+
+    That is because the finest covers have so few rows in a chart that chance gaps cut their loops.
+    """
     finest = max((vote.n_charts for vote in survey.agreeing), default=0)
-    sums = support([vote for vote in survey.votes if vote.n_charts > finest])
-    rival = max(sums, key=lambda betti: sums[betti], default=None)
-    if rival is None or sums[rival] < _RIVAL_SUPPORT:
+    finer = support([vote for vote in survey.votes if vote.n_charts > finest])
+    with_new_features = {betti: finer[betti] for betti in finer if any(np.greater(betti, survey.betti))}
+    if sum(with_new_features.values()) >= _RIVAL_SUPPORT:
+        rival = max(with_new_features, key=lambda betti: finer[betti])
+    elif max(finer.values(), default=0) > survey.margin * BELIEVED:
+        rival = max(finer, key=lambda betti: finer[betti])
+    else:
         return None
     return (
         f"Covers of up to {finest} charts give {survey.betti}, but finer ones give {rival}. "
@@ -170,7 +178,8 @@ def _units_matter(survey: Survey, rng: np.random.Generator) -> str | None:
     betti = winner(votes)
     if betti == survey.betti or support(votes).get(betti, 0.0) < BELIEVED:
         return None
-    if sum(betti) <= sum(survey.betti) and rescaled.thickness.lowest_thin_dim() is None:
+    is_as_thin = rescaled.thickness.around(survey.dimension()) < THIN and len(rescaled.points.T) > survey.dimension()
+    if sum(betti) <= sum(survey.betti) and not is_as_thin:
         return None
     return (
         f"The columns' units decide the answer: it is {survey.betti} as they are, and {betti} with each divided "
