@@ -59,8 +59,8 @@ class Dataset:
         rng: np.random.Generator,
     ) -> None:
         self._source = source
-        n_overlap_rows = max(_OVERLAP_ROWS_PER_CHART * min_charts, _OVERLAP_ROWS)
-        self._sample_size = (_SAMPLE_ROWS, _SAMPLE_ELEMENTS, n_overlap_rows)
+        least_rows = max(_OVERLAP_ROWS_PER_CHART * min_charts, _OVERLAP_ROWS)
+        self._sample_size = (_SAMPLE_ROWS, _SAMPLE_ELEMENTS, least_rows)
         rows, positions = source.sample(*self._sample_size, rng)
         self.n_rows, self.dim = source.n_rows, source.dim
         self.layer_device = source.device if device is None else torch.device(device)
@@ -87,6 +87,7 @@ class Dataset:
         self.held_out = rows[:n_held_out].clone()
         self.validation = self.held_out[inside[:n_held_out]] if inside[:n_held_out].any() else self.held_out
         self.training = rows[n_held_out:][inside[n_held_out:]]
+        n_overlap_rows = max(least_rows, MOST_ROWS)
         self.overlap_rows = rows[:n_overlap_rows][inside[:n_overlap_rows]]
         _check_training_rows(self.training, min_charts)
 

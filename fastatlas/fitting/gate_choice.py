@@ -1,23 +1,30 @@
 """Choosing the layer's gate: one whose own W shows the covers' answer to `read_topology`."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.gate_reading import gate_filtration
 from fastatlas.fitting.survey import Survey, total_betti
+from fastatlas.fitting.votes import Vote
 from fastatlas.geometry import Cover, find_cover
 from fastatlas.geometry.regions import join_covers
 from fastatlas.topology.persistence import Betti
 from fastatlas.topology.reading import Topology
 
 _ROWS_PER_VECTOR = 12  # for each of a chart's d + 1 vectors. Fewer would overfit
-# The covers that are tried, and the multiples of each one's temperature. More would find a gate more often,
-# and take longer when there is none.
-_MOST_COVERS = 5
-_TEMPERATURE_FACTORS = (1, 0.5, 2, 4)
+# Before each further cover, the search stops if it has found this much clarity. A longer list would find a gate
+# more often, and take longer when there is none.
+_ENOUGH_CLARITY = (1, 1, 0.8, 0.8, 0.6, 0.6, 0.4, 0.4, 0.2, 0.2, 0.1, 0.1)
+_TEMPERATURE_FACTORS = (1, 0.5, 2, 4)  # that each cover is tried with
+_RELATIVE_SIZES = (1, 2, 0.6, 3, 1.4, 0.4)  # of new covers
+_MOST_TRAINED_CHARTS = 512  # training holds [rows, charts] several times
+# A vote that is wholly clear ranks like an unclear one whose size is e to this power times nearer the wish.
+_WORTH_OF_CLARITY = 3.0
 _LEAST_ROWS_PER_CHART = 4  # of a new cover
 # A reading is clear if this share of a fixed window gives it, or if it has this margin over chance.
 _CLEAR_AGREEMENT, _CLEAR_MARGIN = 0.95, 1.3
@@ -46,24 +53,28 @@ def choose_gate(
     Plain k-means reconstructs best, so it is tried first. The covers that voted for the answer come next.
     """
     rows = dataset.in_frame(dataset.overlap_rows)
-    size = n_charts or max(_default_size(len(dataset.training), chart_dim), top_k or 1)
-    best = find_cover(dataset.in_frame(dataset.training), size, int(rng.integers(2**62)))
+    size = n_charts or max(_default_size(len(dataset.training), chart_dim), top_k or 1, 2 * len(surveys))
+    kmeans = find_cover(dataset.in_frame(dataset.training), size, int(rng.integers(2**62)))
     wanted = total_betti(surveys)
 
-    voters = _agreeing_covers(surveys, size) if n_charts is None else _new_covers(surveys, n_charts, rng)
-    candidates = (
-        _softened(cover, factor)
-        for cover in itertools.islice(voters, _MOST_COVERS)
-        if len(cover.centres) >= (top_k or 1) and n_charts in (None, len(cover.centres))
-        for factor in _TEMPERATURE_FACTORS
-    )
-    clearest = 0.0
-    for cover in itertools.chain([best], candidates):
-        found = clarity(gate_filtration(rows, cover, backend, top_k).read(insist=True), wanted)
-        if found > clearest:
-            best, clearest = cover, found
-        if clearest == 1:
+    best = kmeans
+    clearest = clarity(gate_filtration(rows, kmeans, backend, top_k).read(insist=True), wanted)
+
+    shares = _share_out(size, surveys)
+    of_regions = [_region_covers(*pair, n_charts is not None, rng) for pair in zip(surveys, shares, strict=True)]
+    for enough in _ENOUGH_CLARITY:
+        if clearest >= enough or not all(shares):
             break
+        cover = _joined(surveys, [next(covers) for covers in of_regions])
+        if len(cover.centres) < (top_k or 1) or n_charts not in (None, len(cover.centres)):
+            continue
+        for factor in _TEMPERATURE_FACTORS:
+            softened = _softened(cover, factor)
+            found = clarity(gate_filtration(rows, softened, backend, top_k).read(insist=True), wanted)
+            if found > clearest:
+                best, clearest = softened, found
+            if clearest == 1:
+                break
     return best
 
 
@@ -71,23 +82,38 @@ def _default_size(n_rows: int, chart_dim: int) -> int:
     return max(min(n_rows // (_ROWS_PER_VECTOR * (chart_dim + 1)), round(8 * n_rows**0.25)), 2)
 
 
-def _agreeing_covers(surveys: Sequence[Survey], size: int) -> Iterator[Cover]:
-    """Covers that voted for the answer, one of each region at a time. Clear ones of about `size` come first."""
-    n_rows = sum(len(survey.region.rows) for survey in surveys)
-    rankings = [survey.ranked_covers(size * len(survey.region.rows) / n_rows) for survey in surveys]
-    for rank in range(max(map(len, rankings))):
-        yield _joined(surveys, [covers[rank % len(covers)] for covers in rankings])
+def _share_out(n_charts: int, surveys: Sequence[Survey]) -> list[int]:
+    """How many of `n_charts` each region gets: one, and then as many as its share of the rows.
 
-
-def _new_covers(surveys: Sequence[Survey], n_charts: int, rng: np.random.Generator) -> Iterator[Cover]:
-    """New covers without end. The regions share the `n_charts` as they share the rows."""
+    It is none, if there are more regions than charts or too few rows to draw so many charts from.
+    """
     n_rows = np.array([0 if survey.ladder is None else len(survey.region.rows) for survey in surveys])
-    if not len(surveys) <= n_charts <= n_rows.sum() / _LEAST_ROWS_PER_CHART:
+    n_spare = n_charts - len(surveys)
+    if not 0 <= n_spare <= n_rows.sum() / _LEAST_ROWS_PER_CHART:
+        return [0] * len(surveys)
+    bounds = np.r_[0, n_rows.cumsum()] / max(n_rows.sum(), 1) * n_spare
+    return [1 + int(count) for count in np.diff(bounds.round())]
+
+
+def _region_covers(survey: Survey, n_charts: int, is_exact: bool, rng: np.random.Generator) -> Iterator[Cover]:
+    """Covers of one region, without end. Unless `is_exact`, `n_charts` is only a wish.
+
+    Covers with a distance gate take turns with covers whose gate is trained, which cost more.
+    """
+    ladder = survey.ladder
+    if ladder is None or (is_exact and n_charts == 1):
+        yield from itertools.repeat(Cover(torch.zeros_like(survey.region.points[:1]), math.inf))
         return
-    bounds = np.r_[0, n_rows.cumsum()] / n_rows.sum() * (n_charts - len(surveys))
-    counts = 1 + np.diff(bounds.round()).astype(int)
-    while True:
-        yield _joined(surveys, [survey.cover(n, rng) for survey, n in zip(surveys, counts, strict=True)])
+
+    def rank(vote: Vote) -> float:
+        return abs(math.log(vote.n_charts / n_charts)) - _WORTH_OF_CLARITY * vote.clarity
+
+    voters = [] if is_exact else [vote.cover for vote in sorted(survey.agreeing, key=rank)]
+    for relative_size in itertools.cycle([1] if is_exact else _RELATIVE_SIZES):
+        size = max(round(relative_size * n_charts), 2)
+        yield voters.pop(0) if voters else ladder.cover(size, rng)
+        if size <= _MOST_TRAINED_CHARTS:
+            yield ladder.trained_cover(size, rng)
 
 
 def _joined(surveys: Sequence[Survey], covers: Sequence[Cover]) -> Cover:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fastatlas.fitting.votes import Vote, without_pinched_voids
 from fastatlas.geometry import Cover
-from fastatlas.geometry.graph_charts import Graph, assign_charts, chart_distances, chart_means, neighbour_graph
+from fastatlas.geometry.graph_charts import Graph, assign_charts, chart_distances, chart_means, neighbour_graph, spread_weights
+from fastatlas.geometry.graph_gate import train_gate
 from fastatlas.geometry.kmeans import usual_temperature
 from fastatlas.geometry.neighbours import MOST_COLUMNS_FOR_A_TREE, NEIGHBOURS, Neighbours, find_neighbours
 from fastatlas.topology.lifetimes import lasting_features
@@ -33,6 +34,7 @@ _NEIGHBOURS_PER_ROW_IN_CHART = 0.7
 # A cover's gate has this many times the usual temperature, so that enough rows fall where its charts meet.
 _SOFTNESS = 2.1
 _TEMPERATURE_ROWS = 2048
+_TARGET_STEPS = 4  # of the random walk that a trained gate imitates. More would make the gate softer
 # On a curve, a chart's fourth nearest chart is about twice as far as its second. On a surface it is hardly farther.
 _FOURTH_ON_A_CURVE = 1.5
 
@@ -84,6 +86,14 @@ class Ladder:
         """A new cover with about `n_charts`, which is not read."""
         graph = self.resample(n_charts, rng)
         return self._cover(chart_means(graph.rows, assign_charts(graph, n_charts, rng)))
+
+    def trained_cover(self, n_charts: int, rng: np.random.Generator) -> Cover:
+        """A new cover with about `n_charts`, whose gate has learnt to follow the graph."""
+        graph = self.resample(n_charts, rng)
+        labels = assign_charts(graph, n_charts, rng)
+        targets = spread_weights(graph, labels, _TARGET_STEPS)
+        rows_and_targets = (torch.from_numpy(each).to(self._points) for each in (graph.rows, targets))
+        return train_gate(self._cover(chart_means(graph.rows, labels)), *rows_and_targets)
 
     def resample(self, n_charts: int, rng: np.random.Generator) -> Graph:
         """The graph of a new resample of the rows, which suits a cover with `n_charts`."""

@@ -1,6 +1,5 @@
 """The shape of one region, from the votes of untrained covers."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,14 +9,11 @@ from fastatlas.fitting.denoised import denoised_votes
 from fastatlas.fitting.ladder import Ladder
 from fastatlas.fitting.region import SAMPLE_ROWS, Region
 from fastatlas.fitting.votes import BELIEVED, Vote, support, winner
-from fastatlas.geometry import Cover
 from fastatlas.geometry.dimension import MOST_DIMENSIONS, SHAPELESS
 from fastatlas.topology.persistence import Betti
 
 # A blob that has no thin shape gets as many dimensions as hold this share of its variance.
 _BLOB_VARIANCE = 0.9
-# A wholly clear cover ranks as high as an unclear one whose size is e to this power times nearer the wish.
-_WORTH_OF_CLARITY = 3.0
 
 
 class Survey:
@@ -46,25 +42,6 @@ class Survey:
     def margin(self) -> float:
         """The answer's support, over the least that is believed."""
         return support(self.votes).get(self.betti, 0.0) / BELIEVED
-
-    def ranked_covers(self, n_charts: float) -> list[Cover]:
-        """The covers that voted for the answer. Those that are clear, and have about `n_charts`, come first."""
-        if not self.agreeing:
-            return [self._single_chart()]
-
-        def cost(vote: Vote) -> float:
-            return abs(math.log(vote.n_charts / n_charts)) - _WORTH_OF_CLARITY * vote.clarity
-
-        return [vote.cover for vote in sorted(self.agreeing, key=cost)]
-
-    def cover(self, n_charts: int, rng: np.random.Generator) -> Cover:
-        """A new cover of the region's points, with about `n_charts`."""
-        if self.ladder is None or n_charts == 1:
-            return self._single_chart()
-        return self.ladder.cover(n_charts, rng)
-
-    def _single_chart(self) -> Cover:
-        return Cover(torch.zeros_like(self.region.points[:1]), math.inf)
 
     def dimension(self) -> int:
         """The dimension of the region's shape: the lowest in which its rows are thin, if the answer fits it."""

@@ -22,6 +22,7 @@ _ONE_WAY_WEIGHT = 0.05
 # An edge's length is divided by this power of the spacing around it. With 0 the charts would have equal
 # sizes, and starve where rows are sparse. With 1 they would have equally many rows, and miss detail there.
 _DENSITY_POWER = 0.5
+# The share of the seeds that are random rows, so that covers differ. The others fill the widest gaps.
 _RANDOM_SEEDS = 0.25
 _LLOYD_ITERATIONS = 5
 # The charts spread until a typical one has this cosine with its second nearest. Less would let chance gaps
@@ -29,8 +30,10 @@ _LLOYD_ITERATIONS = 5
 _NEIGHBOUR_COSINE = 0.5
 _MOST_ROW_STEPS = 3
 _MOST_CHART_STEPS = 60
+# The straight line's share of a squared distance. More would forgive more chance gaps, and fill more holes.
 _STRAIGHT_SHARE = 0.5
-_LOCAL = 0.7
+# Straight lines are divided by this power of the charts' size around them. With 0, sparse parts would tear.
+_SIZE_POWER = 0.7
 
 
 class Graph(NamedTuple):
@@ -102,10 +105,23 @@ def chart_distances(graph: Graph, labels: Integers) -> Tensor:
     # Charts are larger where rows are sparse. Measure in the size of the charts around each end.
     nearby = cosines.square()
     size = nearby @ _second_nearest(straight).sqrt() / nearby.sum(1)
-    straight /= torch.outer(size, size) ** _LOCAL
+    straight /= torch.outer(size, size) ** _SIZE_POWER
 
     squares = (1 - _STRAIGHT_SHARE) * _in_units(along_graph) + _STRAIGHT_SHARE * _in_units(straight)
     return _in_units(squares.fill_diagonal_(0)).sqrt()
+
+
+def spread_weights(graph: Graph, labels: Integers, n_steps: int) -> NDArray[np.float32]:
+    """[n, m]: the chance that a random walk from each row is in each chart after `n_steps`."""
+    walk, alpha = _walk(graph), _membership(labels)
+    for _ in range(n_steps):
+        alpha = walk @ alpha
+    return alpha.toarray()
+
+
+def _walk(graph: Graph) -> sparse.csr_array:
+    """[n, n]: the chance that a random walk steps from one row to another."""
+    return (sparse.diags_array(1 / graph.weights.sum(1)) @ graph.weights).tocsr()
 
 
 def _nearest_seeds(graph: Graph, n_seeds: int, rng: np.random.Generator) -> Integers:
@@ -144,8 +160,7 @@ def _membership(labels: Integers) -> sparse.csr_array:
 def _spread_cosines(graph: Graph, labels: Integers) -> Tensor:
     """The cosines [m, m] between the charts' weights, once those have spread far enough."""
     degrees = graph.weights.sum(1)
-    walk = sparse.diags_array(1 / degrees) @ graph.weights
-    alpha = _membership(labels)
+    walk, alpha = _walk(graph), _membership(labels)
     for _ in range(_MOST_ROW_STEPS):
         alpha = walk @ alpha
         products = alpha.T @ (sparse.diags_array(degrees) @ alpha)
