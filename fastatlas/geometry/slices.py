@@ -1,5 +1,7 @@
 """Telling a noisy curve from a thin tube. A slice across a curve is densest in its middle. A tube's is empty there."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 from scipy.ndimage import uniform_filter1d
@@ -14,6 +16,9 @@ _LEVEL_SHARE = 1 / 3
 _MIDDLE = 0.5
 # Gaussian noise puts 0.22 of its rows there, a flat band 0.17, and a clean tube none.
 _HOLLOW = 0.12
+# Rows that follow each other along a tube lie anywhere around it. If they are typically nearer than this, in
+# standard deviations and squared, they lie on one smooth curve whose bends the centre line has missed.
+_SMOOTH = 0.3
 
 
 def has_hollow_slices(graph: Graph, n_slices: int, rng: np.random.Generator) -> bool:
@@ -28,22 +33,28 @@ def has_hollow_slices(graph: Graph, n_slices: int, rng: np.random.Generator) -> 
     means = chart_means(graph.rows, labels)
     nearest = chart_distances(graph, labels).argsort(dim=1, stable=True).numpy()
 
-    in_middle = []
+    slices = []
     for chart, (_, before, after) in enumerate(nearest[:, :3]):
         rows = graph.rows[labels == chart]
         if len(rows) >= _LEAST_ROWS_PER_SLICE / 2:
-            in_middle.append(_squared_radii(rows, along=means[after] - means[before]) < _MIDDLE)
-    return bool(np.concatenate(in_middle).mean() < _HOLLOW)
+            slices.append(_offsets(rows, along=means[after] - means[before]))
+    offsets = np.concatenate(slices)
+    if np.median(np.square(np.diff(offsets, axis=0)).sum(1)) < _SMOOTH:
+        return False
+    return bool(np.mean(np.square(offsets).sum(1) < _MIDDLE) < _HOLLOW)
 
 
-def _squared_radii(rows: NDArray[np.float32], along: NDArray[np.float32]) -> NDArray[np.float64]:
-    """How far a slice's `rows` [n, D] are from its centre line, in its two widest directions. `along` is [D]."""
+def _offsets(rows: NDArray[np.float32], along: NDArray[np.float32]) -> NDArray[np.float64]:
+    """The offsets [k, 2] of a slice's `rows` [n, D] from its centre line, in their order `along` [D] it.
+
+    They are in standard deviations, in the two directions in which the slice is widest.
+    """
     ordered = rows[np.argsort(rows @ along)].astype(np.float64)
     half = round(_LEVEL_SHARE * len(rows) / 2)
     offsets = ordered - uniform_filter1d(ordered, 2 * half + 1, axis=0)
     offsets = offsets[half:-half]  # at the slice's ends, the mean would lie to one side
+    offsets -= offsets.mean(0)  # in a bend, the mean cuts the corner
     direction = along / np.linalg.norm(along)
     offsets -= np.outer(offsets @ direction, direction)
-    whitened = np.linalg.svd(offsets, full_matrices=False)[0][:, :2] * np.sqrt(len(offsets))
-    squares: NDArray[np.float64] = np.square(whitened).sum(1)
-    return squares
+    whitened: NDArray[np.float64] = np.linalg.svd(offsets, full_matrices=False)[0][:, :2]
+    return whitened * math.sqrt(len(offsets))
