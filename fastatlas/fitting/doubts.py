@@ -12,11 +12,15 @@ from fastatlas.fitting.survey import Survey
 from fastatlas.fitting.votes import BELIEVED, is_closed, support, winner
 from fastatlas.geometry.copies import LEAST_DISTINCT_ROWS
 from fastatlas.geometry.dimension import THIN
+from fastatlas.geometry.independence import columns_depend
 from fastatlas.geometry.slices import has_hollow_slices
 from fastatlas.topology.persistence import Betti
 
 # The margin that a reliable answer needs. Less would call more right answers reliable, and some wrong ones.
 _SURE_MARGIN = 1.5
+# A coarse cover can pinch a tube shut, and a fine one can tear a surface. Either gives features that no closed
+# curve or surface has, so such an answer needs a larger margin.
+_SURE_MARGIN_IF_OPEN = 3.0
 # Finer covers cast doubt if their own answer has this much support. Less would let one stray cover do so.
 _RIVAL_SUPPORT = 1.0
 # With fewer distinct rows, a hole can hide between them: on a surface, on a curve, and on an evenly spaced curve.
@@ -74,6 +78,7 @@ def _about_a_region(survey: Survey, chart_dim: int | None, rng: np.random.Genera
         _weak_support(survey, survey.ladder),
         _finer_covers_differ(survey, survey.ladder),
         _too_thick(survey, chart_dim),
+        _like_shuffled_columns(survey, rng),
         _hollow_slices(survey, survey.ladder, rng),
         _units_matter(survey, rng),
     )
@@ -81,7 +86,8 @@ def _about_a_region(survey: Survey, chart_dim: int | None, rng: np.random.Genera
 
 
 def _weak_support(survey: Survey, ladder: Ladder) -> str | None:
-    if survey.margin >= _SURE_MARGIN:
+    is_plain = not any(survey.betti[1:]) or is_closed(survey.betti, 1) or is_closed(survey.betti, 2)
+    if survey.margin >= (_SURE_MARGIN if is_plain else _SURE_MARGIN_IF_OPEN):
         return None
     if not survey.votes:
         return "Every cover is too dense to read. Keep fewer dimensions, as by PCA."
@@ -142,6 +148,18 @@ def _too_thick(survey: Survey, chart_dim: int | None) -> str | None:
     return (
         f"The rows spread too far from any {dim}-dimensional shape to be sure of {survey.betti}: noise this "
         f"thick can hide a loop or void, and join parts that are close. {advice}"
+    )
+
+
+def _like_shuffled_columns(survey: Survey, rng: np.random.Generator) -> str | None:
+    """Columns whose values pile up at their ends fill a box with a dense rim, which can pass for a closed shape."""
+    if not any(survey.betti[1:]) or survey.region.thickness.lowest_thin_dim():
+        return None
+    if columns_depend(survey.region.rows[:SAMPLE_ROWS], rng):
+        return None
+    return (
+        f"The rows cannot be told from the same rows with each column shuffled, so {survey.betti} may come from "
+        "the spread of the single columns. If the columns do depend on each other, more rows will show it."
     )
 
 

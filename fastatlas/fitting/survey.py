@@ -9,7 +9,7 @@ from fastatlas.fitting.denoised import denoised_votes
 from fastatlas.fitting.ladder import Ladder
 from fastatlas.fitting.region import SAMPLE_ROWS, Region
 from fastatlas.fitting.votes import BELIEVED, Vote, support, winner
-from fastatlas.geometry.dimension import MOST_DIMENSIONS, SHAPELESS
+from fastatlas.geometry.dimension import MOST_DIMENSIONS
 from fastatlas.topology.persistence import Betti
 
 # A blob that has no thin shape gets as many dimensions as hold this share of its variance.
@@ -28,10 +28,9 @@ class Survey:
     def __init__(self, region: Region, backend: str, rng: np.random.Generator) -> None:
         self.region = region
         self.ladder = None if region.is_tiny else Ladder(region.points)
-        self.votes: list[Vote] = []
-        if self.ladder is not None:
-            self.votes = self.ladder.votes(self.ladder.sizes, rng)
-            self.votes += denoised_votes(region, backend, rng)
+        self._graph_votes = self.ladder.votes(self.ladder.sizes, rng) if self.ladder else []
+        self._denoised_votes = list(denoised_votes(region, backend, rng)) if self.ladder else []
+        self.votes = self._graph_votes + self._denoised_votes
         self.betti = winner(self.votes)
 
     @property
@@ -40,8 +39,12 @@ class Survey:
 
     @property
     def margin(self) -> float:
-        """The answer's support, over the least that is believed."""
-        return support(self.votes).get(self.betti, 0.0) / BELIEVED
+        """The answer's support over the least that is believed, from the kind of cover that gives it most.
+
+        The two kinds read the same rows, so two weak signs do not add up to a sure one.
+        """
+        kinds = self._graph_votes, self._denoised_votes
+        return max(support(votes).get(self.betti, 0.0) for votes in kinds) / BELIEVED
 
     def dimension(self) -> int:
         """The dimension of the region's shape: the lowest in which its rows are thin, if the answer fits it."""
@@ -52,7 +55,7 @@ class Survey:
         if voids:
             return 2
         if loops and thin_dim not in (1, 2):
-            return 1 if self.region.thickness.around(1) < SHAPELESS else 2
+            return 1 if any(vote.is_curve for vote in self.agreeing) else 2
         return thin_dim or self._dimension_of_a_blob()
 
     def _dimension_of_a_blob(self) -> int:

@@ -8,7 +8,6 @@ from fastatlas.geometry.blocks import join_blocks, nearest, neighbour_blocks
 # Rows are thin in d dimensions if a neighbourhood's variance along its axis d + 1 is under this share of
 # that along its axis d. The share is 0 for a clean curve or surface, and 1 for a round blob.
 THIN = 0.2
-SHAPELESS = 0.7  # rows that are thicker than this are a blob, with no shape under their noise
 MOST_DIMENSIONS = 7  # the smallest neighbourhood has too few rows to show more
 
 _SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256)  # of the neighbourhoods that are tried
