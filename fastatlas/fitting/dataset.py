@@ -13,8 +13,8 @@ from fastatlas.fitting.outliers import Outliers
 from fastatlas.fitting.source import MIN_ROWS, Sample, Source
 from fastatlas.geometry import Cover, join_blocks, row_blocks
 from fastatlas.geometry.copies import Thinning, label_copies, without_copies
-from fastatlas.geometry.neighbours import find_neighbours
-from fastatlas.geometry.regions import split_into_regions
+from fastatlas.geometry.neighbours import NEIGHBOURS, find_neighbours
+from fastatlas.geometry.regions import MANY_NEIGHBOURS, split_into_regions
 from fastatlas.geometry.support import Support
 from fastatlas.layer import AtlasAutoencoder
 
@@ -43,7 +43,7 @@ class Dataset:
         validation: the inliers among `held_out`.
         training: the sample's other inliers.
         overlap_rows: inliers of both kinds, enough to estimate W from.
-        regions: the sample's distinct inliers in the frame, split where they lie far apart.
+        regions: the sample's distinct inliers in the frame, split where their neighbour graph is.
         n_distinct: how many rows differ, among some tens of thousands.
         lacks_digits: whether the rows came so rounded that they hardly differ.
         needs_float64: whether the rows lie so far from the origin that float32 cannot tell them apart.
@@ -96,9 +96,9 @@ class Dataset:
         labels = label_copies(self.in_frame(rows[:MOST_ROWS]))
         self.n_distinct = int(labels.max()) + 1
         distinct = torch.from_numpy(without_copies(labels)).to(self.device)
-        neighbours = find_neighbours(self.in_frame(rows[distinct[:_SUPPORT_ROWS]]))
+        neighbours = find_neighbours(self.in_frame(rows[distinct[:_SUPPORT_ROWS]]), MANY_NEIGHBOURS)
 
-        self._support: Support | None = Support(neighbours)
+        self._support: Support | None = Support(neighbours.nearest(NEIGHBOURS))
         inside = self._is_inlier(rows)
         if inside.float().mean() < 1 - _MAX_OUTLIER_SHARE:
             self._support, inside = None, torch.ones_like(inside)

@@ -6,12 +6,11 @@ import numpy as np
 import torch
 
 from fastatlas.fitting.dataset import Dataset
-from fastatlas.fitting.ladder import Ladder
+from fastatlas.fitting.ladder import USUAL_ROWS, Ladder
 from fastatlas.fitting.region import SAMPLE_ROWS, Region
 from fastatlas.fitting.survey import Survey
 from fastatlas.fitting.votes import BELIEVED, is_closed, support, winner
 from fastatlas.geometry.copies import LEAST_DISTINCT_ROWS
-from fastatlas.geometry.dimension import THIN
 from fastatlas.geometry.independence import columns_depend
 from fastatlas.geometry.slices import has_hollow_slices
 from fastatlas.topology.persistence import Betti
@@ -29,6 +28,7 @@ _SURFACE_ROWS, _CURVE_ROWS, _EVEN_CURVE_ROWS = 800, 100, 50
 # nothing that the finer covers cannot see.
 _UNEVEN_COLUMNS = 4.0
 _SLICES_PER_LOOP = 8
+_COVERS_OF_HALF = 3
 
 
 def find_doubts(
@@ -55,6 +55,11 @@ def layer_differs(shown: Betti, answer: Betti, n_charts: int | None, top_k: int 
 def _about_the_rows(surveys: Sequence[Survey], dataset: Dataset, chart_dim: int | None) -> Iterator[str]:
     if dataset.lacks_digits:
         yield "The rows differ only in the last digits of float32. Subtract their mean before rounding."
+    if dataset.regions.nearly_touch:
+        yield (
+            "Some pieces are only a few row spacings apart. The gap may be chance, or lie between the scan lines "
+            "of one surface. More rows, spread evenly, would settle it."
+        )
 
     if (chart_dim or max(survey.dimension() for survey in surveys)) > 1:
         needed = _SURFACE_ROWS
@@ -80,6 +85,7 @@ def _about_a_region(survey: Survey, chart_dim: int | None, rng: np.random.Genera
         _too_thick(survey, chart_dim),
         _like_shuffled_columns(survey, rng),
         _hollow_slices(survey, survey.ladder, rng),
+        _gap_may_be_chance(survey, survey.ladder, rng),
         _units_matter(survey, rng),
     )
     yield from filter(None, doubts)
@@ -139,7 +145,7 @@ def _too_thick(survey: Survey, chart_dim: int | None) -> str | None:
     if chart_dim is None:
         is_thin = thin_dim is not None  # filling all its columns is no sign that the data is clean
     else:
-        is_thin = thickness.around(chart_dim) < THIN
+        is_thin = (thin_dim or len(survey.region.points.T)) <= chart_dim
         if not is_thin and thin_dim == chart_dim + 1:
             return f"The rows lie on a shape of more dimensions. Try chart_dim={thin_dim}, or leave it unset."
     if is_thin or is_closed(survey.betti, dim):
@@ -179,11 +185,27 @@ def _hollow_slices(survey: Survey, ladder: Ladder, rng: np.random.Generator) -> 
     )
 
 
+def _gap_may_be_chance(survey: Survey, ladder: Ladder, rng: np.random.Generator) -> str | None:
+    """One wide chance gap cuts a curve in every cover. Among half of the rows, neighbours reach twice as far."""
+    curve_sizes = [vote.n_charts for vote in survey.agreeing if vote.is_curve]
+    if not curve_sizes or ladder.is_evenly_spaced or survey.region.thickness.lowest_thin_dim() != 1:
+        return None
+    points = survey.region.points[:USUAL_ROWS]
+    votes = Ladder(points[: len(points) // 2]).votes(curve_sizes[:_COVERS_OF_HALF], rng)
+    closed = {betti: total for betti, total in support(votes).items() if betti[1] > survey.betti[1]}
+    if sum(closed.values()) < _RIVAL_SUPPORT:
+        return None
+    return (
+        f"The curve has a gap that is only a few row spacings wide. With it the shape is {survey.betti}, and "
+        f"without it {next(iter(closed))}. More rows would show whether the gap is chance."
+    )
+
+
 def _units_matter(survey: Survey, rng: np.random.Generator) -> str | None:
     """Read the rows again, with all columns at the same spread.
 
-    That also magnifies columns which hold only noise, and so hides features. Fewer features therefore count
-    only if the rescaled rows are still thin.
+    That also magnifies columns which hold only noise. So another answer counts only if such noise cannot
+    explain it: more features on thin or closed rows, or fewer on rows that are as thin as before.
     """
     rows = survey.region.rows[:SAMPLE_ROWS]
     spreads = rows.std(0)
@@ -196,8 +218,12 @@ def _units_matter(survey: Survey, rng: np.random.Generator) -> str | None:
     betti = winner(votes)
     if betti == survey.betti or support(votes).get(betti, 0.0) < BELIEVED:
         return None
-    is_as_thin = rescaled.thickness.around(survey.dimension()) < THIN and len(rescaled.points.T) > survey.dimension()
-    if sum(betti) <= sum(survey.betti) and not is_as_thin:
+    thin_dim = rescaled.thickness.lowest_thin_dim()
+    if sum(betti) > sum(survey.betti):
+        counts = thin_dim is not None or is_closed(betti, 1) or is_closed(betti, 2)
+    else:
+        counts = thin_dim is not None and thin_dim <= survey.dimension()
+    if not counts:
         return None
     return (
         f"The columns' units decide the answer: it is {survey.betti} as they are, and {betti} with each divided "

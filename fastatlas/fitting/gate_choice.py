@@ -13,7 +13,6 @@ from fastatlas.fitting.survey import Survey, total_betti
 from fastatlas.fitting.votes import Vote
 from fastatlas.geometry import Cover, find_cover
 from fastatlas.geometry.regions import join_covers
-from fastatlas.topology.persistence import Betti
 from fastatlas.topology.reading import Topology
 
 _ROWS_PER_VECTOR = 12  # for each of a chart's d + 1 vectors. Fewer would overfit
@@ -28,15 +27,20 @@ _WORTH_OF_CLARITY = 3.0
 _LEAST_ROWS_PER_CHART = 4  # of a new cover
 # A reading is clear if this share of a fixed window gives it, or if it has this margin over chance.
 _CLEAR_AGREEMENT, _CLEAR_MARGIN = 0.95, 1.3
+_LEAST_CLARITY = 0.01  # of a reading that gives the answer at all
 
 
-def clarity(reading: Topology, wanted: Betti) -> float:
-    """How clearly a `reading` shows the `wanted` answer, from 0 to 1. At 1, other rows will show it too."""
-    if reading.betti != wanted:
+def clarity(reading: Topology, surveys: Sequence[Survey]) -> float:
+    """How clearly a gate's `reading` shows the surveys' answer, from 0 to 1. At 1, other rows will show it too."""
+    if reading.betti != total_betti(surveys):
         return 0.0
+    if all(survey.is_blob for survey in surveys):
+        return 1.0  # there is no shape to keep sharp at the cost of error
     if reading.margin is None:
-        return min(reading.agreement / _CLEAR_AGREEMENT, 1.0)
-    return min(reading.margin / _CLEAR_MARGIN, 1.0)
+        share = reading.agreement / _CLEAR_AGREEMENT
+    else:
+        share = reading.margin / _CLEAR_MARGIN
+    return min(max(share, _LEAST_CLARITY), 1.0)
 
 
 def choose_gate(
@@ -55,13 +59,14 @@ def choose_gate(
     rows = dataset.in_frame(dataset.overlap_rows)
     size = n_charts or max(_default_size(len(dataset.training), chart_dim), top_k or 1, 2 * len(surveys))
     kmeans = find_cover(dataset.in_frame(dataset.training), size, int(rng.integers(2**62)))
-    wanted = total_betti(surveys)
 
     best = kmeans
-    clearest = clarity(gate_filtration(rows, kmeans, backend, top_k).read(insist=True), wanted)
+    clearest = clarity(gate_filtration(rows, kmeans, backend, top_k).read(insist=True), surveys)
 
     shares = _share_out(size, surveys)
-    of_regions = [_region_covers(*pair, n_charts is not None, rng) for pair in zip(surveys, shares, strict=True)]
+    of_regions = [
+        _region_covers(*pair, n_charts is not None, rng) for pair in zip(surveys, shares, strict=True)
+    ]
     for enough in _ENOUGH_CLARITY:
         if clearest >= enough or not all(shares):
             break
@@ -70,7 +75,7 @@ def choose_gate(
             continue
         for factor in _TEMPERATURE_FACTORS:
             softened = _softened(cover, factor)
-            found = clarity(gate_filtration(rows, softened, backend, top_k).read(insist=True), wanted)
+            found = clarity(gate_filtration(rows, softened, backend, top_k).read(insist=True), surveys)
             if found > clearest:
                 best, clearest = softened, found
             if clearest == 1:
@@ -95,7 +100,9 @@ def _share_out(n_charts: int, surveys: Sequence[Survey]) -> list[int]:
     return [1 + int(count) for count in np.diff(bounds.round())]
 
 
-def _region_covers(survey: Survey, n_charts: int, is_exact: bool, rng: np.random.Generator) -> Iterator[Cover]:
+def _region_covers(
+    survey: Survey, n_charts: int, is_exact: bool, rng: np.random.Generator
+) -> Iterator[Cover]:
     """Covers of one region, without end. Unless `is_exact`, `n_charts` is only a wish.
 
     Covers with a distance gate take turns with covers whose gate is trained, which cost more.

@@ -9,7 +9,14 @@ from torch import Tensor
 
 from fastatlas.fitting.votes import Vote, without_pinched_voids
 from fastatlas.geometry import Cover
-from fastatlas.geometry.graph_charts import Graph, assign_charts, chart_distances, chart_means, neighbour_graph, spread_weights
+from fastatlas.geometry.graph_charts import (
+    Graph,
+    assign_charts,
+    chart_distances,
+    chart_means,
+    neighbour_graph,
+    spread_weights,
+)
 from fastatlas.geometry.graph_gate import train_gate
 from fastatlas.geometry.kmeans import usual_temperature
 from fastatlas.geometry.neighbours import MOST_COLUMNS_FOR_A_TREE, NEIGHBOURS, Neighbours, find_neighbours
@@ -21,9 +28,9 @@ _COARSEST = 14  # charts. With fewer, a ring hardly outlives chance
 MOST_CHARTS = 2048  # the distances between charts cost the square of this
 # The finest cover has this many rows for each chart: of random rows, and of rows evenly spaced on a curve.
 _LEAST_ROWS_PER_CHART, _LEAST_EVEN_ROWS_PER_CHART = 5.0, 2.5
-# A cover is drawn from this many rows for each chart, but from no fewer than `_USUAL_ROWS`, if there are so many.
+# A cover is drawn from this many rows for each chart, but from no fewer than `USUAL_ROWS`, if there are so many.
 _AMPLE_ROWS_PER_CHART = 16
-_USUAL_ROWS = 8192
+USUAL_ROWS = 8192
 MOST_ROWS = _AMPLE_ROWS_PER_CHART * MOST_CHARTS
 _MOST_WIDE_ROWS = 16384  # without a k-d tree, their neighbours cost the square of this
 # Each cover is drawn from a new resample of this share of the rows, unless that would starve its charts.
@@ -97,8 +104,10 @@ class Ladder:
 
     def resample(self, n_charts: int, rng: np.random.Generator) -> Graph:
         """The graph of a new resample of the rows, which suits a cover with `n_charts`."""
-        ample = 2 ** math.ceil(math.log2(_AMPLE_ROWS_PER_CHART * n_charts))  # so that covers share their search
-        n_rows = min(max(ample, _USUAL_ROWS), len(self._points))
+        ample = 2 ** math.ceil(
+            math.log2(_AMPLE_ROWS_PER_CHART * n_charts)
+        )  # so that covers share their search
+        n_rows = min(max(ample, USUAL_ROWS), len(self._points))
         wanted = int(_NEIGHBOURS_PER_ROW_IN_CHART * n_rows / n_charts)
         count = min(max(wanted, self._least_neighbours), self._most_neighbours)
         if (n_rows, count) not in self._graphs:
@@ -114,15 +123,11 @@ class Ladder:
         return self._neighbours[n_rows]
 
     def _neighbours_that_bridge_gaps(self) -> int:
-        """The fewest neighbours that reach across the gaps which chance leaves between these rows.
-
-        Such gaps split the graph of very few neighbours into more components than that of twice as many.
-        """
-        neighbours = self._neighbours_among(min(len(self._points), _USUAL_ROWS))
-        for few, enough in ((2, 3), (3, 9)):
-            if neighbours.nearest(few).n_components() == neighbours.nearest(2 * few).n_components():
-                return enough
-        return NEIGHBOURS
+        """The fewest neighbours that reach across the gaps which chance leaves between these rows."""
+        neighbours = self._neighbours_among(min(len(self._points), USUAL_ROWS))
+        if neighbours.is_evenly_spaced():
+            return 3
+        return NEIGHBOURS if neighbours.is_split_by_chance(3) else 9
 
     def _cover(self, means: np.typing.NDArray[np.float32]) -> Cover:
         centres = torch.from_numpy(means).to(self._points)

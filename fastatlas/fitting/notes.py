@@ -37,5 +37,3 @@ def notes_about(dataset: Dataset, n_outliers: int, outliers_are_found: bool) -> 
             f"Column {int(column)} (from 0) holds {float(share):.1%} of the variance, so the others barely "
             "count. If it is an index or has other units, leave it out or rescale it."
         )
-
-

@@ -83,7 +83,7 @@ def fit(
 
             bar.set_description_str("Covering")
             with torch.no_grad(), without_autocast(dataset.device):
-                surveys = [Survey(Region(rows), running, rng) for rows in dataset.regions]
+                surveys = [Survey(Region(rows), running, rng) for rows in dataset.regions.rows]
                 doubts = find_doubts(surveys, dataset, chart_dim, doubt_rng)
                 chart_dim = chart_dim or max(survey.dimension() for survey in surveys)
                 cover = choose_gate(dataset, surveys, chart_dim, n_charts, top_k, running, gate_rng)
@@ -94,7 +94,7 @@ def fit(
         chosen = dispatch.choose(backend, layer.enc_weight, *sizes, routed=top_k is not None)
         with torch.enable_grad(), without_autocast(dataset.device), without_autocast(dataset.layer_device):
             tracker, layer.overlap = layer.overlap, None  # W comes from a pass of its own
-            history, kept = train_charts(layer, dataset, steps, chosen, total_betti(surveys), progress, rng)
+            history, kept = train_charts(layer, dataset, steps, chosen, surveys, progress, rng)
             overlaps = layer_overlaps(layer, dataset.all_inliers())
             unexplained, unexplained_in_inliers = (
                 mean_losses(layer, rows.to(dataset.layer_device))[0] / dataset.variance(rows)

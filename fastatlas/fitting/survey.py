@@ -46,6 +46,13 @@ class Survey:
         kinds = self._graph_votes, self._denoised_votes
         return max(support(votes).get(self.betti, 0.0) for votes in kinds) / BELIEVED
 
+    @property
+    def is_blob(self) -> bool:
+        """Whether the region has no loop, no void, and no thin shape."""
+        return not any(self.betti[1:]) and (
+            self.region.is_tiny or not self.region.thickness.lowest_thin_dim()
+        )
+
     def dimension(self) -> int:
         """The dimension of the region's shape: the lowest in which its rows are thin, if the answer fits it."""
         if self.region.is_tiny:

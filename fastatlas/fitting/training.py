@@ -1,6 +1,7 @@
 """How `fit` trains: for how long, and which of the states along the way it keeps."""
 
 import math
+from collections.abc import Sequence
 from copy import deepcopy
 
 import numpy as np
@@ -9,8 +10,8 @@ from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.gate_choice import clarity
 from fastatlas.fitting.gate_reading import layer_overlaps
 from fastatlas.fitting.result import Checkpoint
+from fastatlas.fitting.survey import Survey
 from fastatlas.layer import AtlasAutoencoder
-from fastatlas.topology.persistence import Betti
 from fastatlas.topology.plateaus import FLOOR
 from fastatlas.topology.reading import Filtration, Topology
 from fastatlas.training import mean_losses, train_with_pauses
@@ -45,13 +46,13 @@ def train_charts(
     dataset: Dataset,
     steps: int,
     backend: str,
-    wanted: Betti,
+    surveys: Sequence[Survey],
     progress: bool,
     rng: np.random.Generator,
 ) -> tuple[tuple[Checkpoint, ...], int]:
     """Train, and leave `layer` at the checkpoint with the least held-out error, whose index is returned.
 
-    If a checkpoint shows the `wanted` shape less clearly than the first, the layer goes back to the best one
+    If a checkpoint shows the answer of `surveys` less clearly than the first, the layer goes back to the best one
     and carries on with its gate frozen. W depends on the gate alone.
     """
 
@@ -66,7 +67,7 @@ def train_charts(
         nonlocal kept, best, frozen
         reading = first if frozen else read()
         history.append(Checkpoint(step, *mean_losses(layer, validation), reading.betti))
-        if clarity(reading, wanted) < clarity(first, wanted):
+        if clarity(reading, surveys) < clarity(first, surveys):
             layer.load_state_dict(best)
             layer.gate.requires_grad_(False)
             frozen = True

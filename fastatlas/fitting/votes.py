@@ -50,7 +50,9 @@ def without_pinched_voids(ladder: Sequence[Vote]) -> list[Vote]:
     votes = []
     for vote in ladder:
         pieces, loops, voids = vote.betti
-        votes.append(vote if vote.betti in confirmed else vote._replace(betti=(pieces, loops, min(voids, pieces))))
+        votes.append(
+            vote if vote.betti in confirmed else vote._replace(betti=(pieces, loops, min(voids, pieces)))
+        )
     return votes
 
 

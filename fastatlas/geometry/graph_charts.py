@@ -53,7 +53,9 @@ def neighbour_graph(neighbours: Neighbours) -> Graph:
     chosen = neighbours.edges()
     mutual, either = chosen.minimum(chosen.T), chosen.maximum(chosen.T)
     weights = (1 - _ONE_WAY_WEIGHT) * mutual + _ONE_WAY_WEIGHT * either
-    weights = weights + sparse.eye_array(len(neighbours.rows), dtype=np.float32)  # a walk may stay where it is
+    weights = weights + sparse.eye_array(
+        len(neighbours.rows), dtype=np.float32
+    )  # a walk may stay where it is
 
     spacing = neighbours.distances.mean(1)
     spacing_at_edges = (spacing[:, None] * spacing[neighbours.indices]).sqrt()

@@ -9,8 +9,8 @@ from torch import Tensor
 from fastatlas.geometry.blocks import nearest
 
 _NEIGHBOURS = 4  # more would steady each row's distance, and blur small holes
-# Rows must be nearer to each other than to shuffled rows by this many standard errors. Chance gives about 1.5.
-_SURE_SCORE = 5.0
+# Rows must be nearer to each other than to shuffled rows by this many standard errors. Chance gives about 1.
+_SURE_SCORE = 4.5
 
 
 def columns_depend(rows: Tensor, rng: np.random.Generator) -> bool:

@@ -39,9 +39,18 @@ class Neighbours(NamedTuple):
         starts = np.arange(0, indices.size + 1, count)
         return sparse.csr_array((data, indices.flatten(), starts), shape=(n_rows, n_rows))
 
-    def n_components(self) -> int:
-        """How many connected components the graph has."""
-        return int(csgraph.connected_components(self.edges(), directed=False)[0])
+    def is_split_by_chance(self, count: int) -> bool:
+        """Whether the graph of `count` neighbours has more components than that of twice as many."""
+        graphs = self.nearest(count).edges(), self.nearest(2 * count).edges()
+        with_few, with_more = (csgraph.connected_components(graph, directed=False)[0] for graph in graphs)
+        return bool(with_few > with_more)
+
+    def is_evenly_spaced(self) -> bool:
+        """Whether the rows follow each other at even steps, as the frames of a film do.
+
+        Then two neighbours each hold them together. Random rows leave gaps, and need more.
+        """
+        return not self.is_split_by_chance(2)
 
 
 def find_neighbours(rows: Tensor, count: int = NEIGHBOURS) -> Neighbours:

@@ -44,7 +44,9 @@ class Support:
         # Outliers have the data for neighbours. A component of the graph that has only its own rows is data.
         n_components, labels = csgraph.connected_components(neighbours.edges(), directed=False)
         components = torch.from_numpy(labels).to(rows.device)
-        bulks = [radius[components == component].quantile(_BULK_QUANTILE) for component in range(n_components)]
+        bulks = [
+            radius[components == component].quantile(_BULK_QUANTILE) for component in range(n_components)
+        ]
         is_scattered = radius > (_EMPTY_SPACE * torch.stack(bulks)[components]).clamp(min=_SMALL_RADIUS)
         is_core = ~is_scattered & (radius <= _STANDING_OFF * neighbours_radius)
 
