@@ -87,7 +87,7 @@ class Dataset:
         self.held_out = rows[:n_held_out].clone()
         self.validation = self.held_out[inside[:n_held_out]] if inside[:n_held_out].any() else self.held_out
         self.training = rows[n_held_out:][inside[n_held_out:]]
-        n_overlap_rows = max(least_rows, MOST_ROWS)
+        n_overlap_rows = max(least_rows, 2 * _OVERLAP_ROWS)
         self.overlap_rows = rows[:n_overlap_rows][inside[:n_overlap_rows]]
         _check_training_rows(self.training, min_charts)
 

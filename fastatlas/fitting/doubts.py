@@ -220,7 +220,7 @@ def _units_matter(survey: Survey, rng: np.random.Generator) -> str | None:
         return None
     thin_dim = rescaled.thickness.lowest_thin_dim()
     if sum(betti) > sum(survey.betti):
-        counts = thin_dim is not None or is_closed(betti, 1) or is_closed(betti, 2)
+        counts = is_closed(betti, 1) or is_closed(betti, 2) or thin_dim == 1 or (thin_dim == 2 and not betti[2])
     else:
         counts = thin_dim is not None and thin_dim <= survey.dimension()
     if not counts:

@@ -3,6 +3,7 @@
 A straight line between two charts can cross a hole in the data. The graph has to go around it.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,8 @@ _MOST_CHART_STEPS = 60
 _STRAIGHT_SHARE = 0.5
 # Straight lines are divided by this power of the charts' size around them. With 0, sparse parts would tear.
 _SIZE_POWER = 0.7
+_LEAST_SIZE = 1e-6
+_TYPICAL_CHARTS = 256  # the first charts, which are in random order, stand for all in a median
 
 
 class Graph(NamedTuple):
@@ -61,7 +64,7 @@ def neighbour_graph(neighbours: Neighbours) -> Graph:
     spacing_at_edges = (spacing[:, None] * spacing[neighbours.indices]).sqrt()
     lengths = neighbours.edges((neighbours.distances / spacing_at_edges**_DENSITY_POWER).cpu().numpy())
     lengths = lengths.maximum(lengths.T).astype(np.float64)  # or else each search would convert them
-    return Graph(neighbours.rows.cpu().numpy(), weights.tocsr(), lengths.tocsr())
+    return Graph(neighbours.rows.cpu().numpy(), weights.tocsr().astype(np.float32), lengths.tocsr())
 
 
 def assign_charts(graph: Graph, n_charts: int, rng: np.random.Generator) -> Integers:
@@ -98,32 +101,29 @@ def chart_distances(graph: Graph, labels: Integers) -> Tensor:
     A walk must also go around the gaps that random rows leave by chance. So the result is averaged with the
     squared straight-line distance between the charts' means, which such gaps do not change.
     """
-    cosines = _spread_cosines(graph, labels)
-    along_graph = -cosines.log()
+    cosines = _cosines(_spread_products(graph, labels))
 
     means = torch.from_numpy(chart_means(graph.rows, labels))
-    straight = torch.cdist(means, means).square().fill_diagonal_(0)
-    straight = (straight + straight.T).clamp(min=torch.finfo(straight.dtype).tiny)
+    straight = torch.cdist(means, means).square_()
     # Charts are larger where rows are sparse. Measure in the size of the charts around each end.
     nearby = cosines.square()
-    size = nearby @ _second_nearest(straight).sqrt() / nearby.sum(1)
-    straight /= torch.outer(size, size) ** _SIZE_POWER
+    sizes = nearby @ _second_nearest(straight).sqrt() / nearby.sum(1)
+    scales = sizes.clamp(min=_LEAST_SIZE) ** -_SIZE_POWER
+    straight.mul_(scales).mul_(scales[:, None])
 
-    squares = (1 - _STRAIGHT_SHARE) * _in_units(along_graph) + _STRAIGHT_SHARE * _in_units(straight)
-    return _in_units(squares.fill_diagonal_(0)).sqrt()
+    along_graph = cosines.log_().neg_()
+    squares = _to_units(along_graph).mul_(1 - _STRAIGHT_SHARE).add_(_to_units(straight), alpha=_STRAIGHT_SHARE)
+    squares = torch.minimum(squares, squares.T).fill_diagonal_(0)  # rounding aside, they are equal
+    return _to_units(squares).sqrt_()
 
 
 def spread_weights(graph: Graph, labels: Integers, n_steps: int) -> NDArray[np.float32]:
     """[n, m]: the chance that a random walk from each row is in each chart after `n_steps`."""
-    walk, alpha = _walk(graph), _membership(labels)
+    walk = _divide_rows(graph.weights, graph.weights.sum(1))
+    spread = _membership(labels)
     for _ in range(n_steps):
-        alpha = walk @ alpha
-    return alpha.toarray()
-
-
-def _walk(graph: Graph) -> sparse.csr_array:
-    """[n, n]: the chance that a random walk steps from one row to another."""
-    return (sparse.diags_array(1 / graph.weights.sum(1)) @ graph.weights).tocsr()
+        spread = walk @ spread
+    return spread.toarray()
 
 
 def _nearest_seeds(graph: Graph, n_seeds: int, rng: np.random.Generator) -> Integers:
@@ -138,7 +138,10 @@ def _nearest_seeds(graph: Graph, n_seeds: int, rng: np.random.Generator) -> Inte
         if len(seeds) >= min(n_seeds, len(order)):
             return _renumbered(sources)
         # Each seed proposes its farthest row. Taking the farthest quarter of those at once saves searches.
-        proposed = _first_of_each(np.argsort(-distances, kind="stable"), sources)
+        farthest = np.zeros(len(order))
+        np.maximum.at(farthest, sources, distances)
+        proposed = np.flatnonzero(distances == farthest[sources])
+        proposed = _first_of_each(proposed[np.argsort(-distances[proposed], kind="stable")], sources)
         seeds = np.append(seeds, proposed[: min(n_seeds - len(seeds), max(len(seeds) // 4, 1))])
 
 
@@ -159,44 +162,50 @@ def _membership(labels: Integers) -> sparse.csr_array:
     return sparse.csr_array(entries, shape=(n_rows, labels.max() + 1))
 
 
-def _spread_cosines(graph: Graph, labels: Integers) -> Tensor:
-    """The cosines [m, m] between the charts' weights, once those have spread far enough."""
+def _spread_products(graph: Graph, labels: Integers) -> sparse.csr_array:
+    """The inner products [m, m] between the charts' weights, once those have spread far enough."""
     degrees = graph.weights.sum(1)
-    walk, alpha = _walk(graph), _membership(labels)
+    spread = _membership(labels)
     for _ in range(_MOST_ROW_STEPS):
-        alpha = walk @ alpha
-        products = alpha.T @ (sparse.diags_array(degrees) @ alpha)
-        if _have_spread(cosines := _cosines(products.toarray())):
-            return cosines
+        weighted = graph.weights @ spread  # rows count in proportion to their degrees
+        spread = _divide_rows(weighted, degrees)
+        products = weighted.T.tocsr() @ spread
+        if _have_spread(products):
+            return products
 
     # Large charts would need very many steps from row to row. Walk on from chart to chart, which is cheaper.
-    identity = sparse.eye_array(products.shape[0], dtype=np.float32)
-    change = products @ sparse.diags_array(1 / products.sum(0)) - identity
+    identity = sparse.eye_array(products.shape[0], dtype=np.float32, format="csr")
+    change = _divide_rows(products, products.sum(1)).T.tocsr() - identity
     leaving = -change.diagonal()
     # In one step a typical chart hands on a quarter of its weight, and no chart more than it has.
     walk = identity + change / np.float32(max(4 * np.median(leaving), leaving.max(), 1e-6))
-    spread = products.toarray()
     for _ in range(_MOST_CHART_STEPS):
-        spread = walk @ spread
-        if _have_spread(cosines := _cosines(spread)):
+        products = walk @ products
+        if _have_spread(products):
             break
-    return cosines
+    return products
 
 
-def _cosines(products: NDArray[np.float32]) -> Tensor:
-    """The cosines [m, m] between m vectors, given their inner `products`."""
-    inner = torch.from_numpy(products).float()
-    norms = inner.diagonal().sqrt()
-    return ((inner + inner.T) / torch.outer(2 * norms, norms)).clamp(0, 1)
+def _divide_rows(matrix: sparse.csr_array, divisors: NDArray[np.float32]) -> sparse.csr_array:
+    data = matrix.data / np.repeat(divisors, np.diff(matrix.indptr))
+    return sparse.csr_array((data, matrix.indices.copy(), matrix.indptr), shape=matrix.shape)
 
 
-def _have_spread(cosines: Tensor) -> bool:
-    return _usual(_second_nearest(-cosines).neg().log().neg()) <= -np.log(_NEIGHBOUR_COSINE)
+def _cosines(products: sparse.csr_array, count: int | None = None) -> Tensor:
+    """The cosines [count, m] between the first `count` of m vectors and all, given their inner `products`."""
+    inner = torch.from_numpy(products[:count].toarray()).float()
+    norms = torch.from_numpy(products.diagonal()).float().sqrt()
+    return inner.div_(norms).div_(norms[:count, None]).clamp_(0, 1)
+
+
+def _have_spread(products: sparse.csr_array) -> bool:
+    squares = -_cosines(products, _TYPICAL_CHARTS).log()
+    return _usual(_second_nearest(squares)) <= -math.log(_NEIGHBOUR_COSINE)
 
 
 def _second_nearest(distances: Tensor) -> Tensor:
     """[m]: each chart's distance from its second nearest. On a curve the nearest would leave every other gap."""
-    return distances.topk(min(3, len(distances)), largest=False).values[:, -1]
+    return distances.topk(min(3, distances.shape[1]), largest=False).values[:, -1]
 
 
 def _usual(distances: Tensor) -> float:
@@ -205,5 +214,6 @@ def _usual(distances: Tensor) -> float:
     return float(finite.median()) if len(finite) else 0.5
 
 
-def _in_units(squares: Tensor) -> Tensor:
-    return squares / _usual(_second_nearest(squares))
+def _to_units(squares: Tensor) -> Tensor:
+    """Scale squared distances [m, m] in place, so that a typical chart's second nearest is at 1."""
+    return squares.div_(_usual(_second_nearest(squares[:_TYPICAL_CHARTS])))

@@ -6,7 +6,10 @@ starts as a distance gate, and learns by cross-entropy to spread each chart alon
 
 import math
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy.optimize import minimize
 from torch import Tensor
 
 from fastatlas.geometry.kmeans import Cover
@@ -21,27 +24,27 @@ def train_gate(cover: Cover, rows: Tensor, targets: Tensor) -> Cover:
     rows, centres = rows / unit, cover.centres / unit
     squared_distances = torch.cdist(rows, centres).square()
 
-    # Each chart's logit gains a slope and an offset about its own centre, and all share a sharpness.
-    slopes = torch.zeros_like(centres, requires_grad=True)
-    offsets = centres.new_zeros(n_charts, requires_grad=True)
-    log_sharpness = centres.new_zeros(1, requires_grad=True)
-    gain = math.sqrt(n_charts)  # a chart sees 1/m of the rows, and this evens out the loss's curvature
-    optimizer = torch.optim.LBFGS(
-        [slopes, offsets, log_sharpness], max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
-    )
+    # Each chart's logit gains a slope and an offset about its own centre, and all share a sharpness. A chart
+    # sees 1/m of the rows, so scaling its own parameters evens out the loss's curvature.
+    def unpack(parameters: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        own = math.sqrt(n_charts) * parameters[1:].view(n_charts, -1)
+        return parameters[0].exp(), own[:, 1:], own[:, 0]
 
-    def loss() -> Tensor:
-        optimizer.zero_grad()
+    @torch.enable_grad()
+    def loss_and_gradient(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+        parameters = torch.from_numpy(values).to(rows).requires_grad_()
+        sharpness, slopes, offsets = unpack(parameters)
         linear = torch.addmm(offsets - (centres * slopes).sum(1), rows, slopes.T)
-        logits = gain * linear - log_sharpness.exp() * squared_distances
-        cross_entropy = torch.nn.functional.cross_entropy(logits, targets)
-        torch.autograd.backward(cross_entropy)
-        return cross_entropy.detach()
+        loss = torch.nn.functional.cross_entropy(linear - sharpness * squared_distances, targets)
+        [gradient] = torch.autograd.grad(loss, parameters)
+        return loss.item(), gradient.cpu().double().numpy()
 
-    optimizer.step(loss)  # type: ignore[no-untyped-call]
+    # torch.optim has L-BFGS too, but its first use takes seconds to import the compiler.
+    start = np.zeros(1 + n_charts + centres.numel())
+    found = minimize(loss_and_gradient, start, method="L-BFGS-B", jac=True, options={"maxiter": _ITERATIONS})
+    sharpness, slopes, offsets = unpack(torch.from_numpy(found.x).to(rows))
 
     # Complete the square, to write each logit as an offset less a squared distance again.
-    sharpness = float(log_sharpness.detach().exp())
-    moves = gain * slopes.detach() / (2 * sharpness)
-    new_offsets = gain * offsets.detach() + sharpness * moves.square().sum(1)
-    return Cover((centres + moves) * unit, cover.temperature / sharpness, new_offsets)
+    moves = slopes / (2 * sharpness)
+    offsets = offsets + sharpness * moves.square().sum(1)
+    return Cover((centres + moves) * unit, cover.temperature / float(sharpness), offsets)
