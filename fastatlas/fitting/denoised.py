@@ -34,18 +34,23 @@ _LEAST_ROWS_PER_CHART, _MOST_CHARTS = 7, 180  # more charts would starve, or tak
 _SOFTNESS = 11.0
 # What a closed answer counts for. Three of the eight covers are then believed, and five are reliable.
 _CLARITY = 0.5
+_DECISIVE = 6  # once so many covers are closed, or so many are not, the others would change little
 
 
-def denoised_votes(region: Region, backend: str, rng: np.random.Generator) -> Iterator[Vote]:
+def denoised_votes(region: Region, backend: str, rng: np.random.Generator) -> list[Vote]:
     """The votes of covers on a curve or on a surface, whichever the rows are thinner around."""
     dim = min(range(1, min(region.points.shape[1], 3)), key=region.thickness.around, default=1)
     thickness = region.thickness.around(dim)
     if not _LEAST_THICKNESS <= thickness < _MOST_THICKNESS[dim] or len(region.points) < _LEAST_ROWS:
-        return
-    for cover in _denoised_covers(region, dim, rng):
+        return []
+    votes: list[Vote] = []
+    for n_read, cover in enumerate(_denoised_covers(region, dim, rng), start=1):
         plateau = gate_filtration(region.points[: 2 * SAMPLE_ROWS], cover, backend, None).plateau()
         if plateau and is_closed(plateau.betti, dim):
-            yield Vote(plateau.betti, _CLARITY, cover, is_curve=dim == 1)
+            votes.append(Vote(plateau.betti, _CLARITY, cover, is_curve=dim == 1))
+        if max(len(votes), n_read - len(votes)) == _DECISIVE:
+            break
+    return votes
 
 
 def _denoised_covers(region: Region, dim: int, rng: np.random.Generator) -> Iterator[Cover]:

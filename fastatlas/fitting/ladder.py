@@ -29,13 +29,13 @@ MOST_CHARTS = 2048  # the distances between charts cost the square of this
 # The finest cover has this many rows for each chart: of random rows, and of rows evenly spaced on a curve.
 _LEAST_ROWS_PER_CHART, _LEAST_EVEN_ROWS_PER_CHART = 5.0, 2.5
 # A cover is drawn from this many rows for each chart, but from no fewer than `USUAL_ROWS`, if there are so many.
-_AMPLE_ROWS_PER_CHART = 16
+_AMPLE_ROWS_PER_CHART = 12
 USUAL_ROWS = 8192
 MOST_ROWS = _AMPLE_ROWS_PER_CHART * MOST_CHARTS
 _MOST_WIDE_ROWS = 16384  # without a k-d tree, their neighbours cost the square of this
 # Each cover is drawn from a new resample of this share of the rows, unless that would starve its charts.
 _RESAMPLE_SHARE = 0.9
-_LEAST_RESAMPLED_ROWS_PER_CHART = 12
+_LEAST_RESAMPLED_ROWS_PER_CHART = 14
 # A row has at least this many neighbours for each row in its chart. More would bridge narrower gaps.
 _NEIGHBOURS_PER_ROW_IN_CHART = 0.7
 # A cover's gate has this many times the usual temperature, so that enough rows fall where its charts meet.
@@ -52,7 +52,6 @@ class Ladder:
     Attributes:
         is_evenly_spaced: whether the points follow each other along a curve at even steps, as the frames of a
             film do. Random points leave gaps by chance, and these do not.
-        has_spare_rows: whether there are so many points that more would give no finer cover.
         sizes: the number of charts at each resolution, rising.
     """
 
@@ -62,7 +61,6 @@ class Ladder:
         self._graphs: dict[tuple[int, int], Graph] = {}  # by the numbers of rows and of neighbours
 
         n_rows = len(self._points)
-        self.has_spare_rows = n_rows >= _MOST_WIDE_ROWS
         self._most_neighbours = min(NEIGHBOURS, max(n_rows // 8, 3))
         self._least_neighbours = self._neighbours_that_bridge_gaps()
         self.is_evenly_spaced = self._least_neighbours == 3 < self._most_neighbours
@@ -89,6 +87,12 @@ class Ladder:
             votes.append(Vote(count.betti, count.clarity, cover, is_curve=bool(fourth > _FOURTH_ON_A_CURVE)))
         return without_pinched_voids(votes)
 
+    def way_to_finer_covers(self) -> str:
+        """Advice for a user whose covers were too coarse."""
+        if len(self._points) < _MOST_WIDE_ROWS:
+            return "More rows may settle it."
+        return "The covers are as fine as they get, but fitting a part of the data alone may settle it."
+
     def cover(self, n_charts: int, rng: np.random.Generator) -> Cover:
         """A new cover with about `n_charts`, which is not read."""
         graph = self.resample(n_charts, rng)
@@ -104,10 +108,9 @@ class Ladder:
 
     def resample(self, n_charts: int, rng: np.random.Generator) -> Graph:
         """The graph of a new resample of the rows, which suits a cover with `n_charts`."""
-        ample = 2 ** math.ceil(
-            math.log2(_AMPLE_ROWS_PER_CHART * n_charts)
-        )  # so that covers share their search
-        n_rows = min(max(ample, USUAL_ROWS), len(self._points))
+        # In whole steps, so that covers share their search for neighbours.
+        ample = USUAL_ROWS * math.ceil(_AMPLE_ROWS_PER_CHART * n_charts / USUAL_ROWS)
+        n_rows = min(ample, len(self._points))
         wanted = int(_NEIGHBOURS_PER_ROW_IN_CHART * n_rows / n_charts)
         count = min(max(wanted, self._least_neighbours), self._most_neighbours)
         if (n_rows, count) not in self._graphs:

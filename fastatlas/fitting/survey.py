@@ -8,12 +8,15 @@ import torch
 from fastatlas.fitting.denoised import denoised_votes
 from fastatlas.fitting.ladder import Ladder
 from fastatlas.fitting.region import SAMPLE_ROWS, Region
-from fastatlas.fitting.votes import BELIEVED, Vote, support, winner
+from fastatlas.fitting.votes import BELIEVED, Vote, is_closed, support, winner
 from fastatlas.geometry.dimension import MOST_DIMENSIONS
 from fastatlas.topology.persistence import Betti
 
 # A blob that has no thin shape gets as many dimensions as hold this share of its variance.
 _BLOB_VARIANCE = 0.9
+_SOLID = 0.85  # rows fill a solid if they are this thick around both a curve and a surface
+_ROWS_PER_CHART_IN_A_SOLID = 16
+_PLAIN_MARGIN = 3.0  # denoised covers would not change an answer with this margin
 
 
 class Survey:
@@ -28,10 +31,20 @@ class Survey:
     def __init__(self, region: Region, backend: str, rng: np.random.Generator) -> None:
         self.region = region
         self.ladder = None if region.is_tiny else Ladder(region.points)
-        self._graph_votes = self.ladder.votes(self.ladder.sizes, rng) if self.ladder else []
-        self._denoised_votes = list(denoised_votes(region, backend, rng)) if self.ladder else []
+        self._graph_votes: list[Vote] = []
+        self._denoised_votes: list[Vote] = []
+        if self.ladder is not None:
+            self._graph_votes = self.ladder.votes(self._worthwhile(self.ladder.sizes), rng)
+            if not _is_plainly_a_closed_surface(self._graph_votes):
+                self._denoised_votes = denoised_votes(region, backend, rng)
         self.votes = self._graph_votes + self._denoised_votes
         self.betti = winner(self.votes)
+
+    def _worthwhile(self, sizes: list[int]) -> list[int]:
+        """The `sizes`, but for a solid not the finest. They take long to read, and show only chance."""
+        if min(self.region.thickness.around(dim) for dim in (1, 2)) < _SOLID:
+            return sizes
+        return [size for size in sizes if size * _ROWS_PER_CHART_IN_A_SOLID <= len(self.region.rows)] or sizes
 
     @property
     def agreeing(self) -> list[Vote]:
@@ -69,6 +82,11 @@ class Survey:
         variances = torch.linalg.svdvals(self.region.points[:SAMPLE_ROWS]).square()
         n_too_few = int((variances.cumsum(0) < _BLOB_VARIANCE * variances.sum()).sum())
         return min(n_too_few + 1, MOST_DIMENSIONS + 1)
+
+
+def _is_plainly_a_closed_surface(votes: Sequence[Vote]) -> bool:
+    betti = winner(votes)
+    return is_closed(betti, 2) and support(votes)[betti] >= _PLAIN_MARGIN * BELIEVED
 
 
 def total_betti(surveys: Sequence[Survey]) -> Betti:

@@ -14,6 +14,7 @@ from fastatlas.topology.persistence import Betti
 # An answer is believed if the clarities of its votes add up to this. Less would find features that few covers
 # resolve, and let chance through more often.
 BELIEVED = 1.4
+DOUBTED = 1.0  # a rival answer casts doubt with this much. Less would let one stray cover do so
 # More voids than pieces are believed only if this many of the finest covers all show them.
 _FINEST = 3
 

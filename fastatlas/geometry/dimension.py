@@ -1,9 +1,12 @@
 """How many dimensions rows have, judged by how thin their neighbourhoods are."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from fastatlas.geometry.blocks import join_blocks, nearest, neighbour_blocks
+from fastatlas.geometry.neighbours import find_neighbours
 
 # Rows are thin in d dimensions if a neighbourhood's variance along its axis d + 1 is under this share of
 # that along its axis d. The share is 0 for a clean curve or surface, and 1 for a round blob.
@@ -13,6 +16,9 @@ MOST_DIMENSIONS = 7  # the smallest neighbourhood has too few rows to show more
 _SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256)  # of the neighbourhoods that are tried
 _PROBES = 256  # the rows whose neighbourhoods are averaged
 _NEARLY_THINNEST = 0.05
+# This share of the rows is a sparse part if its neighbourhoods are `_SPARSE` times as wide as a typical one.
+_SPARSEST_SHARE, _SPARSE = 0.025, 2.0
+_BENT = 0.09  # the thickness of a neighbourhood that reaches about half way around a tube
 
 
 class Thickness:
@@ -45,6 +51,18 @@ class Thickness:
         """The fewest neighbours among which the rows are about as thin around `dim` dimensions as they get."""
         is_enough = self._shares[:, dim - 1] <= self.around(dim) + _NEARLY_THINNEST
         return self._sizes[int(is_enough.nonzero()[0])]
+
+
+def sparse_part_is_thick(rows: Tensor) -> bool:
+    """Whether a surface's `rows` [n, D] have a sparse part, where neighbourhoods are too wide to be flat."""
+    neighbours = find_neighbours(rows)
+    radii = neighbours.distances[:, -1]
+    sparsest = radii.topk(math.ceil(_SPARSEST_SHARE * len(rows))).indices
+    if radii[sparsest].median() < _SPARSE * radii.median():
+        return False
+    neighbourhoods = rows[neighbours.indices[sparsest]]
+    variances = torch.linalg.svdvals(neighbourhoods - neighbourhoods.mean(1, keepdim=True)).square()
+    return bool((variances[:, 2] / variances[:, 1]).median() >= _BENT)
 
 
 def _mean_variances(rows: Tensor, neighbours: Tensor, n_axes: int) -> Tensor:

@@ -112,7 +112,9 @@ def chart_distances(graph: Graph, labels: Integers) -> Tensor:
     straight.mul_(scales).mul_(scales[:, None])
 
     along_graph = cosines.log_().neg_()
-    squares = _to_units(along_graph).mul_(1 - _STRAIGHT_SHARE).add_(_to_units(straight), alpha=_STRAIGHT_SHARE)
+    squares = (
+        _to_units(along_graph).mul_(1 - _STRAIGHT_SHARE).add_(_to_units(straight), alpha=_STRAIGHT_SHARE)
+    )
     squares = torch.minimum(squares, squares.T).fill_diagonal_(0)  # rounding aside, they are equal
     return _to_units(squares).sqrt_()
 
