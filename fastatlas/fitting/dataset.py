@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastatlas._torch import float64_device, median, without_autocast
-from fastatlas.fitting.ladder import MOST_ROWS
 from fastatlas.fitting.outliers import Outliers
 from fastatlas.fitting.source import MIN_ROWS, Sample, Source
 from fastatlas.geometry import Cover, join_blocks, row_blocks
@@ -24,6 +23,7 @@ _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 1 << 17, 1 << 25
 _OVERLAP_ROWS, _OVERLAP_ROWS_PER_CHART = 8192, 16
 _MAX_HELD_OUT = 2048
 _SUPPORT_ROWS = 4096  # from which outliers are judged. Their neighbours cost the square of this
+_COVERED_ROWS = 1 << 15  # searched for copies, and split into regions
 _SYMMETRY_ROWS = 512
 _EPOCHS_PER_SAMPLE = 2
 _MAX_OUTLIER_SHARE = 0.25  # more rows than this are no outliers, but the data itself
@@ -93,7 +93,7 @@ class Dataset:
 
     def _find_inliers_and_regions(self, rows: Tensor) -> Tensor:
         """Set the support, `n_distinct` and `regions`. Returns [n] bool: which of `rows` [n, D] are inliers."""
-        labels = label_copies(self.in_frame(rows[:MOST_ROWS]))
+        labels = label_copies(self.in_frame(rows[:_COVERED_ROWS]))
         self.n_distinct = int(labels.max()) + 1
         distinct = torch.from_numpy(without_copies(labels)).to(self.device)
         neighbours = find_neighbours(self.in_frame(rows[distinct[:_SUPPORT_ROWS]]), MANY_NEIGHBOURS)

@@ -19,23 +19,21 @@ from fastatlas.geometry.graph_charts import (
 )
 from fastatlas.geometry.graph_gate import train_gate
 from fastatlas.geometry.kmeans import usual_temperature
-from fastatlas.geometry.neighbours import MOST_COLUMNS_FOR_A_TREE, NEIGHBOURS, Neighbours, find_neighbours
+from fastatlas.geometry.neighbours import NEIGHBOURS, Neighbours, find_neighbours
 from fastatlas.topology.lifetimes import lasting_features
 
 _N_RESOLUTIONS = 14  # more would give each answer more votes, and take longer
 _LEAST_STEP = 1.15  # from one resolution to the next, so that few rows get few covers
 _COARSEST = 14  # charts. With fewer, a ring hardly outlives chance
-MOST_CHARTS = 2048  # the distances between charts cost the square of this
+_MOST_CHARTS = 2048  # the distances between charts cost the square of this
 # The finest cover has this many rows for each chart: of random rows, and of rows evenly spaced on a curve.
 _LEAST_ROWS_PER_CHART, _LEAST_EVEN_ROWS_PER_CHART = 5.0, 2.5
-# A cover is drawn from this many rows for each chart, but from no fewer than `USUAL_ROWS`, if there are so many.
+# A cover is drawn from `USUAL_ROWS`, or from `MOST_ROWS` if those would leave its charts short of rows. More
+# would resolve finer features, and their neighbours can cost the square of their number.
+USUAL_ROWS, MOST_ROWS = 8192, 16384
 _AMPLE_ROWS_PER_CHART = 12
-USUAL_ROWS = 8192
-MOST_ROWS = _AMPLE_ROWS_PER_CHART * MOST_CHARTS
-_MOST_WIDE_ROWS = 16384  # without a k-d tree, their neighbours cost the square of this
 # Each cover is drawn from a new resample of this share of the rows, unless that would starve its charts.
 _RESAMPLE_SHARE = 0.9
-_LEAST_RESAMPLED_ROWS_PER_CHART = 14
 # A row has at least this many neighbours for each row in its chart. More would bridge narrower gaps.
 _NEIGHBOURS_PER_ROW_IN_CHART = 0.7
 # A cover's gate has this many times the usual temperature, so that enough rows fall where its charts meet.
@@ -56,7 +54,7 @@ class Ladder:
     """
 
     def __init__(self, points: Tensor) -> None:
-        self._points = points[: MOST_ROWS if points.shape[1] <= MOST_COLUMNS_FOR_A_TREE else _MOST_WIDE_ROWS]
+        self._points = points[:MOST_ROWS]
         self._neighbours: dict[int, Neighbours] = {}  # by the number of rows
         self._graphs: dict[tuple[int, int], Graph] = {}  # by the numbers of rows and of neighbours
 
@@ -67,7 +65,7 @@ class Ladder:
 
         finest = n_rows / (_LEAST_EVEN_ROWS_PER_CHART if self.is_evenly_spaced else _LEAST_ROWS_PER_CHART)
         finest = max(finest, min(n_rows / _LEAST_EVEN_ROWS_PER_CHART, 2 * _COARSEST))  # room for one loop
-        finest = min(finest, MOST_CHARTS)
+        finest = min(finest, _MOST_CHARTS)
         coarsest = min(_COARSEST, finest / 2)
         count = min(_N_RESOLUTIONS, 1 + math.ceil(math.log(finest / coarsest, _LEAST_STEP)))
         self.sizes: list[int] = np.geomspace(coarsest, finest, count).round().astype(int).tolist()
@@ -89,7 +87,7 @@ class Ladder:
 
     def way_to_finer_covers(self) -> str:
         """Advice for a user whose covers were too coarse."""
-        if len(self._points) < _MOST_WIDE_ROWS:
+        if len(self._points) < MOST_ROWS:
             return "More rows may settle it."
         return "The covers are as fine as they get, but fitting a part of the data alone may settle it."
 
@@ -108,15 +106,14 @@ class Ladder:
 
     def resample(self, n_charts: int, rng: np.random.Generator) -> Graph:
         """The graph of a new resample of the rows, which suits a cover with `n_charts`."""
-        # In whole steps, so that covers share their search for neighbours.
-        ample = USUAL_ROWS * math.ceil(_AMPLE_ROWS_PER_CHART * n_charts / USUAL_ROWS)
-        n_rows = min(ample, len(self._points))
+        is_short = _AMPLE_ROWS_PER_CHART * n_charts > USUAL_ROWS
+        n_rows = min(MOST_ROWS if is_short else USUAL_ROWS, len(self._points))
         wanted = int(_NEIGHBOURS_PER_ROW_IN_CHART * n_rows / n_charts)
         count = min(max(wanted, self._least_neighbours), self._most_neighbours)
         if (n_rows, count) not in self._graphs:
             self._graphs[n_rows, count] = neighbour_graph(self._neighbours_among(n_rows).nearest(count))
         graph = self._graphs[n_rows, count]
-        if self.is_evenly_spaced or n_rows < _LEAST_RESAMPLED_ROWS_PER_CHART * n_charts:
+        if self.is_evenly_spaced or n_rows < _AMPLE_ROWS_PER_CHART * n_charts:
             return graph
         return graph.among(np.flatnonzero(rng.random(n_rows) < _RESAMPLE_SHARE))
 

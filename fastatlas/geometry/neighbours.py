@@ -15,7 +15,7 @@ from fastatlas.geometry.blocks import nearest
 # The widest gap among n random rows would hold about log n of them. Twice that many reach across it.
 NEIGHBOURS = 16
 # With more columns than this, a k-d tree is slower than computing all the distances.
-MOST_COLUMNS_FOR_A_TREE = 10
+_MOST_COLUMNS_FOR_A_TREE = 10
 # What float32 resolves of the distances between rows of about unit length.
 _LEAST_DISTANCE = 3e-4
 
@@ -56,7 +56,7 @@ class Neighbours(NamedTuple):
 def find_neighbours(rows: Tensor, count: int = NEIGHBOURS) -> Neighbours:
     """The `count` nearest neighbours of each of two or more `rows` [n, D], or all the others if fewer."""
     with_itself = min(count + 1, len(rows))
-    if rows.shape[1] <= MOST_COLUMNS_FOR_A_TREE:
+    if rows.shape[1] <= _MOST_COLUMNS_FOR_A_TREE:
         points = rows.cpu().numpy()
         found = KDTree(points).query(points, with_itself, workers=torch.get_num_threads())
         distances = torch.from_numpy(np.asarray(found[0])).to(rows)
