@@ -18,8 +18,9 @@ from benchmarks.graphs import captured
 from benchmarks.speed import cases, layers
 from fastatlas import AtlasAutoencoder
 from fastatlas._torch import without_tf32
-from fastatlas.fitting.covers import Piece
 from fastatlas.fitting.dataset import Dataset
+from fastatlas.fitting.ladder import Ladder
+from fastatlas.fitting.region import Region
 from fastatlas.fitting.source import Source
 
 
@@ -146,11 +147,12 @@ def _fitted_without_reading(x: Tensor, top_k: int | None, steps: int) -> AtlasAu
     rng = np.random.default_rng(0)
     with without_tf32():
         dataset = Dataset(Source(x, 0), 1, 1, None, rng)
-        cover = Piece(dataset.neighbours.rows[dataset.inliers], 1, 1).draw(24, rng)[0]
-    assert dataset.inliers.all(), "a clean circle has outliers"
+        region = Region(dataset.regions.rows[0])
+        cover = region.in_data_frame(Ladder(region.points).trained_cover(24, rng))
+    assert len(dataset.training) + len(dataset.held_out) == len(x), "a clean circle has outliers"
     layer = AtlasAutoencoder(3, len(cover.centres), 1, top_k=top_k, backend="triton", device=x.device)
     layer.initialize(dataset.training, cover=dataset.in_data_units(cover))
-    fastatlas.train(layer, dataset.batches(rng), steps=steps, sample_rows=0, progress=False)
+    fastatlas.train(layer, dataset.batches(256, rng), steps=steps, sample_rows=0, progress=False)
     return layer
 
 

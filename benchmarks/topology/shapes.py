@@ -63,9 +63,14 @@ def _figure_eight(rng: Generator, n: int) -> Points:
     return _columns(sin(t), sin(t) * cos(t))
 
 
-def _torus(rng: Generator, n: int) -> Points:
-    u, v = _angles(rng, n), _angles(rng, n)
-    return _columns((2 + cos(v)) * cos(u), (2 + cos(v)) * sin(u), sin(v))
+def torus(radius: float) -> Sampler:
+    """A tube of radius 1, around a circle of `radius`."""
+
+    def sample(rng: Generator, n: int) -> Points:
+        u, v = _angles(rng, n), _angles(rng, n)
+        return _columns((radius + cos(v)) * cos(u), (radius + cos(v)) * sin(u), sin(v))
+
+    return sample
 
 
 def _flat_torus(rng: Generator, n: int) -> Points:
@@ -73,9 +78,15 @@ def _flat_torus(rng: Generator, n: int) -> Points:
     return _columns(cos(u), sin(u), cos(v), sin(v))
 
 
-def _klein_bottle(rng: Generator, n: int) -> Points:
-    u, v = _angles(rng, n), _angles(rng, n)
-    return _columns((2 + cos(v)) * cos(u), (2 + cos(v)) * sin(u), sin(v) * cos(u / 2), sin(v) * sin(u / 2))
+def klein_bottle(radius: float) -> Sampler:
+    """Like `torus`, but the tube turns over in a fourth dimension on its way around."""
+
+    def sample(rng: Generator, n: int) -> Points:
+        u, v = _angles(rng, n), _angles(rng, n)
+        across = radius + cos(v)
+        return _columns(across * cos(u), across * sin(u), sin(v) * cos(u / 2), sin(v) * sin(u / 2))
+
+    return sample
 
 
 def _swiss_roll(rng: Generator, n: int) -> Points:
@@ -124,9 +135,9 @@ TEN = {
     "two circles": Shape(_union(_ring(), _ring(centre=(3, 0, 0))), 1, (2, 2, 0)),
     "figure-eight": Shape(_figure_eight, 1, (1, 2, 0)),
     "sphere": Shape(_sphere(), 2, (1, 0, 1)),
-    "torus": Shape(_torus, 2, (1, 2, 1)),
+    "torus": Shape(torus(2), 2, (1, 2, 1)),
     "flat torus": Shape(_flat_torus, 2, (1, 2, 1)),
-    "Klein bottle": Shape(_klein_bottle, 2, (1, 1, 0)),
+    "Klein bottle": Shape(klein_bottle(2), 2, (1, 1, 0)),
     "swiss roll": Shape(_swiss_roll, 2, (1, 0, 0)),
     "Gaussian": Shape(_blob(3), 3, (1, 0, 0)),
     "three Gaussians": Shape(_union(_blob(3), _blob(3, (12, 0, 0)), _blob(3, (0, 12, 0))), 3, (3, 0, 0)),
@@ -146,14 +157,16 @@ OTHERS = {
     ),
     "uneven circle": Shape(_uneven(_ring()), 1, (1, 1, 0)),
     "uneven sphere": Shape(_uneven(_sphere()), 2, (1, 0, 1)),
-    "uneven torus": Shape(_uneven(_torus), 2, (1, 2, 1)),
+    "uneven torus": Shape(_uneven(torus(2)), 2, (1, 2, 1)),
 }
 
 GAUSSIANS = {
     f"Gaussian in R^{dim}": Shape(_blob(dim), min(dim, 4), (1, 0, 0)) for dim in (2, 4, 8, 16, 32, 64)
 }
 
-SHAPES = TEN | OTHERS | GAUSSIANS
+THIN_TORI = {f"torus {radius}:1": Shape(torus(radius), 2, (1, 2, 1)) for radius in (6, 10, 15, 25)}
+
+SHAPES = TEN | OTHERS | GAUSSIANS | THIN_TORI
 
 
 def cloud(

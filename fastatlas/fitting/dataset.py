@@ -92,7 +92,7 @@ class Dataset:
         _check_training_rows(self.training, min_charts)
 
     def _find_inliers_and_regions(self, rows: Tensor) -> Tensor:
-        """Set the support, `n_distinct` and `regions`. Returns [n] bool: which of `rows` [n, D] are inliers."""
+        """Set the support, `n_distinct` and `regions`. Returns which of `rows` [n, D] are inliers."""
         labels = label_copies(self.in_frame(rows[:_COVERED_ROWS]))
         self.n_distinct = int(labels.max()) + 1
         distinct = torch.from_numpy(without_copies(labels)).to(self.device)

@@ -1,8 +1,8 @@
 """Covers for rows whose noise is so thick that it fills the holes in their neighbour graph.
 
 Suppose that the rows are a curve, or a surface, plus noise. Then move them onto it, and put the charts there.
-The charts are read through a soft distance gate, like the layer's. If the supposition is wrong, the moved rows
-tear into strands and sheets. So only a closed curve or surface counts as a vote.
+The charts are read through a soft distance gate, like the layer's. If the supposition is wrong, the moved
+rows tear into strands and sheets. So only a closed curve or surface counts as a vote.
 """
 
 from collections.abc import Iterator
@@ -29,8 +29,8 @@ _RELATIVE_SIZES = ((0.85, 1.15), (0.9, 1.2), (0.95, 1.25), (1.0, 1.3))
 # On a surface, each neighbourhood that is just wider than the noise gets this many charts.
 _CHARTS_PER_NEIGHBOURHOOD = 11.5
 _LEAST_ROWS_PER_CHART, _MOST_CHARTS = 7, 180  # more charts would starve, or take long to read
-# The gate's temperature, in usual temperatures. A softer gate lets more rows speak for each overlap, and blurs
-# small holes.
+# The gate's temperature, in usual temperatures. A softer gate lets more rows speak for each overlap, and
+# blurs small holes.
 _SOFTNESS = 11.0
 # What a closed answer counts for. Three of the eight covers are then believed, and five are reliable.
 _CLARITY = 0.5

@@ -16,8 +16,8 @@ from fastatlas.geometry.regions import join_covers
 from fastatlas.topology.reading import Topology
 
 _ROWS_PER_VECTOR = 12  # for each of a chart's d + 1 vectors. Fewer would overfit
-# Before each further cover, the search stops if it has found this much clarity. A longer list would find a gate
-# more often, and take longer when there is none.
+# Before each further cover, the search stops if it has found this much clarity. A longer list would find a
+# gate more often, and take longer when there is none.
 _ENOUGH_CLARITY = (1, 1, 0.8, 0.8, 0.6, 0.6, 0.4, 0.4, 0.2, 0.2, 0.1, 0.1)
 _TEMPERATURE_FACTORS = (1, 0.5, 2, 4)  # that each cover is tried with
 _RELATIVE_SIZES = (1, 2, 0.6, 3, 1.4, 0.4)  # of new covers
@@ -27,20 +27,21 @@ _WORTH_OF_CLARITY = 3.0
 _LEAST_ROWS_PER_CHART = 4  # of a new cover
 # A reading is clear if this share of a fixed window gives it, or if it has this margin over chance.
 _CLEAR_AGREEMENT, _CLEAR_MARGIN = 0.95, 1.3
-_LEAST_CLARITY = 0.01  # of a reading that gives the answer at all
+_LEAST_CLARITY = 0.01  # of a reading that gives the answer with no margin at all
 
 
 def clarity(reading: Topology, surveys: Sequence[Survey]) -> float:
-    """How clearly a gate's `reading` shows the surveys' answer, from 0 to 1. At 1, other rows will show it too."""
+    """How clearly a gate's `reading` shows the surveys' answer, from 0 to 1.
+
+    At 1, other rows will show it too.
+    """
     if reading.betti != total_betti(surveys):
         return 0.0
     if all(survey.is_blob for survey in surveys):
         return 1.0  # there is no shape to keep sharp at the cost of error
     if reading.margin is None:
-        share = reading.agreement / _CLEAR_AGREEMENT
-    else:
-        share = reading.margin / _CLEAR_MARGIN
-    return min(max(share, _LEAST_CLARITY), 1.0)
+        return min(reading.agreement / _CLEAR_AGREEMENT, 1.0)
+    return min(max(reading.margin / _CLEAR_MARGIN, _LEAST_CLARITY), 1.0)
 
 
 def choose_gate(
@@ -52,21 +53,22 @@ def choose_gate(
     backend: str,
     rng: np.random.Generator,
 ) -> Cover:
-    """The first cover that shows the surveys' answer clearly, or else the clearest. It is in the data set's frame.
+    """The first cover that shows the surveys' answer clearly, or else the clearest, in the dataset's frame.
 
     Plain k-means reconstructs best, so it is tried first. The covers that voted for the answer come next.
     """
     rows = dataset.in_frame(dataset.overlap_rows)
-    size = n_charts or max(_default_size(len(dataset.training), chart_dim), top_k or 1, 2 * len(surveys))
-    kmeans = find_cover(dataset.in_frame(dataset.training), size, int(rng.integers(2**62)))
+    size = n_charts or max(_default_size(len(dataset.training), chart_dim), top_k or 1, len(surveys))
 
-    best = kmeans
-    clearest = clarity(gate_filtration(rows, kmeans, backend, top_k).read(insist=True), surveys)
+    def clarity_of(cover: Cover) -> float:
+        return clarity(gate_filtration(rows, cover, backend, top_k).read(insist=True), surveys)
+
+    best = find_cover(dataset.in_frame(dataset.training), size, int(rng.integers(2**62)))
+    clearest = clarity_of(best)
 
     shares = _share_out(size, surveys)
-    of_regions = [
-        _region_covers(*pair, n_charts is not None, rng) for pair in zip(surveys, shares, strict=True)
-    ]
+    is_exact = n_charts is not None
+    of_regions = [_region_covers(*pair, is_exact, rng) for pair in zip(surveys, shares, strict=True)]
     for enough in _ENOUGH_CLARITY:
         if clearest >= enough or not all(shares):
             break
@@ -75,7 +77,7 @@ def choose_gate(
             continue
         for factor in _TEMPERATURE_FACTORS:
             softened = _softened(cover, factor)
-            found = clarity(gate_filtration(rows, softened, backend, top_k).read(insist=True), surveys)
+            found = clarity_of(softened)
             if found > clearest:
                 best, clearest = softened, found
             if clearest == 1:

@@ -40,7 +40,8 @@ _NEIGHBOURS_PER_ROW_IN_CHART = 0.7
 _SOFTNESS = 2.1
 _TEMPERATURE_ROWS = 2048
 _TARGET_STEPS = 4  # of the random walk that a trained gate imitates. More would make the gate softer
-# On a curve, a chart's fourth nearest chart is about twice as far as its second. On a surface it is hardly farther.
+# On a curve, a chart's fourth nearest chart is about twice as far as its second. On a surface it is hardly
+# farther.
 _FOURTH_ON_A_CURVE = 1.5
 
 

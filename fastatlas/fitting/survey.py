@@ -67,7 +67,7 @@ class Survey:
         )
 
     def dimension(self) -> int:
-        """The dimension of the region's shape: the lowest in which its rows are thin, if the answer fits it."""
+        """The dimension of the region's shape: the lowest that its rows are thin in and its answer fits."""
         if self.region.is_tiny:
             return 1
         _, loops, voids = self.betti

@@ -52,8 +52,8 @@ def train_charts(
 ) -> tuple[tuple[Checkpoint, ...], int]:
     """Train, and leave `layer` at the checkpoint with the least held-out error, whose index is returned.
 
-    If a checkpoint shows the answer of `surveys` less clearly than the first, the layer goes back to the best one
-    and carries on with its gate frozen. W depends on the gate alone.
+    If a checkpoint shows the answer of `surveys` less clearly than the first, the layer goes back to the best
+    one and carries on with its gate frozen. W depends on the gate alone.
     """
 
     def read() -> Topology:

@@ -1,7 +1,8 @@
 """From what many covers show to one answer.
 
-A cover that is too coarse misses features, and so does one that is too fine for its rows. Chance adds features,
-but seldom the same ones twice. So of the answers that several covers agree on, the one with most features wins.
+A cover that is too coarse misses features, and so does one that is too fine for its rows. Chance adds
+features, but seldom the same ones twice. So of the answers that several covers agree on, the one with most
+features wins.
 """
 
 from collections import defaultdict
@@ -44,7 +45,8 @@ def without_pinched_voids(ladder: Sequence[Vote]) -> list[Vote]:
     """The votes of a ladder, coarsest first, with at most one void for each piece unless the finest insist.
 
     A connected surface has at most one void, unless it touches itself. But where it narrows to less than a
-    chart, as at a neck or a wrist, a cover pinches it and splits the void. Each resolution pinches other places.
+    chart, as at a neck or a wrist, a cover pinches it and splits the void. Each resolution pinches other
+    places.
     """
     finest = {vote.betti for vote in ladder[-_FINEST:]}
     confirmed = finest if len(finest) == 1 else set()
@@ -66,7 +68,7 @@ def support(votes: Sequence[Vote]) -> dict[Betti, float]:
 
 
 def winner(votes: Sequence[Vote]) -> Betti:
-    """The believed answer with most features, or else the best supported. With no votes it is one plain piece."""
+    """The believed answer with most features, or else the best supported. No votes give (1, 0, 0)."""
     sums = support(votes)
     believed = [betti for betti in sums if sums[betti] >= BELIEVED]
     if believed:

@@ -9,8 +9,8 @@ from fastatlas.geometry.blocks import join_blocks, row_blocks
 
 Integers = NDArray[np.int64]
 
-# Rows are copies if they fall in the same box of this size, along a few random directions. The size is a share
-# of the data's radius, and far below that of any chart.
+# Rows are copies if they fall in the same box of this size, along a few random directions. The size is a
+# share of the data's radius, and far below that of any chart.
 _GRID = 1e-4
 _DIRECTIONS = 4
 LEAST_DISTINCT_ROWS = 20  # fewer are points, and have no shape between them

@@ -1,4 +1,4 @@
-"""Taking noise off rows: dropping the axes that hold nothing else, and moving rows onto a curve or surface."""
+"""Taking noise off rows: dropping the axes that hold only noise, and moving rows onto a curve or surface."""
 
 import torch
 from torch import Tensor

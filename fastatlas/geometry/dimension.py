@@ -33,12 +33,13 @@ class Thickness:
         n_axes = min(self._n_columns, MOST_DIMENSIONS + 1, self._sizes[0] // 2)
         indices = nearest(rows[:_PROBES], rows, self._sizes[-1])[1]
         variances = torch.stack([_mean_variances(rows, indices[:, :size], n_axes) for size in self._sizes])
-        # An axis with no variance of its own leaves nothing for the next: there the rows have run out of axes.
+        # An axis with no variance of its own leaves nothing for the next: there the rows have run out of
+        # axes.
         floor = 1e-6 * variances[:, :1]
         self._shares = (variances[:, 1:] / variances[:, :-1].maximum(floor)).nan_to_num().cpu()  # [sizes, d]
 
     def around(self, dim: int) -> float:
-        """The least thickness around a shape of `dim` dimensions. It is 0 if the rows have no more columns."""
+        """The least thickness around a shape of `dim` dimensions. It is 0 if no column is to spare."""
         if dim >= self._n_columns:
             return 0.0
         return float(self._shares[:, dim - 1].min()) if dim <= self._shares.shape[1] else 1.0
@@ -48,7 +49,7 @@ class Thickness:
         return next((dim for dim in range(1, self._n_columns) if self.around(dim) < THIN), None)
 
     def thinnest_size(self, dim: int) -> int:
-        """The fewest neighbours among which the rows are about as thin around `dim` dimensions as they get."""
+        """The fewest neighbours among which the rows are nearly at their thinnest around `dim`."""
         is_enough = self._shares[:, dim - 1] <= self.around(dim) + _NEARLY_THINNEST
         return self._sizes[int(is_enough.nonzero()[0])]
 
@@ -80,6 +81,6 @@ def _mean_variances(rows: Tensor, neighbours: Tensor, n_axes: int) -> Tensor:
 
 
 def principal_axes(neighbourhoods: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The means [n, 1, D] and the first `count` principal axes [n, count, D] of `neighbourhoods` [n, k, D]."""
+    """The means [n, 1, D] and the first principal axes [n, count, D] of `neighbourhoods` [n, k, D]."""
     means = neighbourhoods.mean(1, keepdim=True)
     return means, torch.linalg.svd(neighbourhoods - means, full_matrices=False).Vh[:, :count]

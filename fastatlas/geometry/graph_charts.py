@@ -88,7 +88,7 @@ def assign_charts(graph: Graph, n_charts: int, rng: np.random.Generator) -> Inte
 def chart_means(rows: NDArray[np.float32], labels: Integers) -> NDArray[np.float32]:
     """The mean [m, D] of the `rows` [n, D] in each chart."""
     sums: NDArray[np.float32] = _membership(labels).T @ rows
-    return sums / np.bincount(labels)[:, None].astype(np.float32)
+    return np.divide(sums, np.bincount(labels)[:, None], dtype=np.float32)
 
 
 def chart_distances(graph: Graph, labels: Integers) -> Tensor:
@@ -154,7 +154,8 @@ def _first_of_each(order: Integers, labels: NDArray[np.int32]) -> Integers:
 
 def _renumbered(labels: NDArray[np.integer]) -> Integers:
     """The same groups, numbered from 0 with none left out."""
-    return (np.cumsum(np.bincount(labels) > 0) - 1)[labels]
+    new_numbers: Integers = np.cumsum(np.bincount(labels) > 0) - 1
+    return new_numbers[labels]
 
 
 def _membership(labels: Integers) -> sparse.csr_array:
@@ -171,7 +172,7 @@ def _spread_products(graph: Graph, labels: Integers) -> sparse.csr_array:
     for _ in range(_MOST_ROW_STEPS):
         weighted = graph.weights @ spread  # rows count in proportion to their degrees
         spread = _divide_rows(weighted, degrees)
-        products = weighted.T.tocsr() @ spread
+        products: sparse.csr_array = weighted.T.tocsr() @ spread
         if _have_spread(products):
             return products
 
@@ -206,7 +207,7 @@ def _have_spread(products: sparse.csr_array) -> bool:
 
 
 def _second_nearest(distances: Tensor) -> Tensor:
-    """[m]: each chart's distance from its second nearest. On a curve the nearest would leave every other gap."""
+    """Each chart's distance from its second nearest, which on a curve is the neighbour on its other side."""
     return distances.topk(min(3, distances.shape[1]), largest=False).values[:, -1]
 
 

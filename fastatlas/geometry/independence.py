@@ -14,7 +14,7 @@ _SURE_SCORE = 4.5
 
 
 def columns_depend(rows: Tensor, rng: np.random.Generator) -> bool:
-    """Whether `rows` [n, D], in random order, lie clearly nearer to each other than to column-shuffled rows."""
+    """Whether `rows` [n, D], in random order, lie nearer to each other than to column-shuffled rows."""
     probes, others = rows.tensor_split([len(rows) // 3])
     shuffled = torch.from_numpy(rng.permuted(others.cpu().numpy(), axis=0)).to(rows)
     to_real, to_shuffled = (

@@ -31,11 +31,24 @@ class Cover(NamedTuple):
     """A gate, given by its centres: softmax(offset - |row - centre|^2 / temperature).
 
     With offsets, any linear gate can be written so.
+
+    Attributes:
+        centres: one for each chart, [m, D].
+        temperature: in squared units of the rows. A higher one makes the charts overlap more.
+        offsets: what each chart's logit gains, [m]. None means zeros.
+
+    Example:
+        >>> rows = torch.randn(200, 2)
+        >>> cover = fastatlas.Cover(centres=torch.tensor([[-1.0, 0.0], [1.0, 0.0]]), temperature=0.5)
+        >>> layer = fastatlas.AtlasAutoencoder(dim=2, n_charts=2, chart_dim=1)
+        >>> _ = layer.initialize(rows, cover=cover)
+        >>> layer(cover.centres, return_details=True).alpha.argmax(1).tolist()
+        [0, 1]
     """
 
-    centres: Tensor  # [m, D]
+    centres: Tensor
     temperature: float
-    offsets: Tensor | None = None  # [m]
+    offsets: Tensor | None = None
 
 
 def find_cover(rows: Tensor, n_charts: int, seed: int) -> Cover:

@@ -3,6 +3,7 @@
 Each region's shape is read alone, so a small one is seen as sharply as a large one.
 """
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -78,7 +79,7 @@ def _far_groups(regions: Sequence[Tensor]) -> Labels:
 
 
 def _grouped(items: Sequence[T], labels: Labels) -> list[list[T]]:
-    return [[items[index] for index in np.flatnonzero(labels == label)] for label in range(labels.max() + 1)]
+    return [list(itertools.compress(items, labels == label)) for label in range(labels.max() + 1)]
 
 
 def _balls(regions: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
@@ -113,14 +114,15 @@ def _join_far_covers(covers: Sequence[Cover], regions: Sequence[Tensor]) -> Cove
     """A gate that acts on the rows of each of the far `regions` as that region's own cover does.
 
     Apart from a term that they share, a cover's logits are affine in the row. So adding
-    sharpness * (radius^2 - |row - mean|^2) changes nothing within a region. Between regions, it hands the rows
-    of each ball to its own charts.
+    sharpness * (radius^2 - |row - mean|^2) changes nothing within a region. Between regions, it hands the
+    rows of each ball to its own charts.
     """
     if len(covers) == 1:
         return covers[0]._replace(temperature=min(covers[0].temperature, _LARGEST_TEMPERATURE))
     means, radii, apart = _balls(regions)
     temperatures = means.new_tensor([cover.temperature for cover in covers])
-    # [i, j]: the most that the logits of j's charts reach on i's rows, and the least that j's new term takes off.
+    # [i, j]: the most that the logits of j's charts reach on i's rows, and the least that j's new term takes
+    # off.
     foreign_logits = 2 * (apart + radii[:, None]) * radii / temperatures
     penalties = ((apart - radii[:, None]).square() - radii.square()).fill_diagonal_(torch.inf)
     needed = 2 * float(((foreign_logits + _LEAD) / penalties).max())

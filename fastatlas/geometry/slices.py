@@ -1,4 +1,7 @@
-"""Telling a noisy curve from a thin tube. A slice across a curve is densest in its middle. A tube's is empty there."""
+"""Telling a noisy curve from a thin tube.
+
+A slice across a curve is densest in its middle. A slice across a tube is empty there.
+"""
 
 import math
 
@@ -12,7 +15,8 @@ _LEAST_ROWS_PER_SLICE = 30
 # The centre line at a row is the mean of this share of its slice's rows, those that are level with it.
 # Less would follow sharper bends, and blur a tube with the mean's own error.
 _LEVEL_SHARE = 1 / 3
-# The middle of a slice is where the squared distance from the centre line is under this, in standard deviations.
+# The middle of a slice is where the squared distance from the centre line is under this, in standard
+# deviations.
 _MIDDLE = 0.5
 # Gaussian noise puts 0.22 of its rows there, a flat band 0.17, and a clean tube none.
 _HOLLOW = 0.12
@@ -24,7 +28,8 @@ _SMOOTH = 0.3
 def has_hollow_slices(graph: Graph, n_slices: int, rng: np.random.Generator) -> bool:
     """Whether rows that look like a curve from afar avoid its centre line, as those of a tube do.
 
-    The curve is cut into `n_slices`, or fewer if rows are scarce. Each should be longer than the curve is wide.
+    The curve is cut into `n_slices`, or fewer if rows are scarce. Each should be longer than the curve is
+    wide.
     """
     n_slices = min(n_slices, len(graph.rows) // _LEAST_ROWS_PER_SLICE)
     if graph.rows.shape[1] < 3 or n_slices < 3:

@@ -11,7 +11,8 @@ from fastatlas._torch import median
 from fastatlas.geometry.blocks import join_blocks, neighbour_blocks, squared_distances
 from fastatlas.geometry.neighbours import Neighbours
 
-# A row's radius is its distance from this neighbour. So a cluster needs about this many rows to count as data.
+# A row's radius is its distance from this neighbour. So a cluster needs about this many rows to count as
+# data.
 _RADIUS_RANK = 10
 # The quantile of the radii that stands for the data. So outliers may be up to about a fifth of the rows.
 _BULK_QUANTILE = 0.75
@@ -81,7 +82,7 @@ def _in_a_ball(rows: Tensor, centres: Tensor, squared_reach: Tensor) -> Tensor:
 
 
 def _is_flat(offsets: Tensor) -> Tensor:
-    """[n] bool: whether n rows lie on a plane with their neighbours, given the `offsets` [n, k, D] to them."""
+    """[n] bool: whether n rows lie on a plane with their neighbours, at `offsets` [n, k, D] from them."""
     plane_dim = min(2, offsets.shape[2] - 1, offsets.shape[1] // 3)  # with none to spare, anything is flat
     mean = offsets.mean(1, keepdim=True)
     _, singular_values, axes = torch.linalg.svd(offsets - mean, full_matrices=False)

@@ -1,8 +1,8 @@
 """Counting the features of one cover that outlive chance, given the distances between its charts.
 
 Join the charts that are nearer than some distance, and let that distance grow. Pieces, loops and voids are
-born and die. A feature's *lifetime* is the distance at which it dies over that at which it was born. Distances
-are in units of the spacing between charts, and a birth before 1 counts as 1.
+born and die. A feature's *lifetime* is the distance at which it dies over that at which it was born.
+Distances are in units of the spacing between charts, and a birth before 1 counts as 1.
 
 The gaps between neighbouring charts make many short-lived features. They are told from the data's own by a
 threshold, which goes into the widest gap between the lifetimes.
@@ -26,7 +26,8 @@ _LEAST_READABLE = 1.8
 _THRESHOLD_RANGES = ((1.55, 2.4), (1.55, 2.25), (1.11, 1.4))
 # Among m charts, chance has more tries. Both numbers grow as this power of m.
 _POWERS_OF_CHARTS = (0.02, 0.03, 0.015)
-# With under `_AMPLE_ROWS` in a chart, chance gaps between rows open holes. Both grow as this power of the shortage.
+# With under `_AMPLE_ROWS` in a chart, chance gaps between rows open holes. Both grow as this power of the
+# shortage.
 _POWERS_OF_SHORTAGE = (0.08, 0.08, 0.0)
 _AMPLE_ROWS = 16
 # A feature that is born later than this was made by joining charts across a gap in the data.

@@ -39,21 +39,31 @@ class Topology:
     Every threshold here applies to the relative overlaps r_ij = w_ij / min(w_ii, w_jj) of the live charts.
 
     Attributes:
-        betti: the numbers of pieces, loops and voids: the commonest answer in the window.
+        betti: the numbers of pieces, loops and voids. From `read_topology`, the commonest answer in the
+            window. From `fit`, the answer of its covers, which the layer's W gives too unless `warnings`
+            says otherwise.
         reliable: whether `fit` found no reason for doubt. From `read_topology` it is False if W covers
             only part of the atlas, and otherwise None: a single matrix cannot confirm itself.
-        n_agreeing, n_resamples: how many of `fit`'s resamples gave `betti`, and how many there were.
-        margin: how long the weakest counted bar outlasts the noise, over the most that chance gives, so 1
-            is marginal. From `fit`, the median of the agreeing resamples. None if a fixed window was read.
         warnings: what is doubtful, and what to change.
-        relative_tau: a threshold in the window at which the complex has exactly `betti`.
+        relative_tau: a threshold in the window at which the nerve has the window's commonest answer.
         window: the (low, high) range of thresholds that was read.
-        agreement: the share of the window that gives `betti`. It is not a confidence.
-        charts: the live charts' numbers, ascending.
+        agreement: the share of the window that gives that answer. It is not a confidence.
+        charts: the live charts' numbers, ascending. A chart is live if it has 5% of an even share of W.
         barcode: for each dimension 0 to 2, an array [n, 2] of (birth, death) thresholds, longest bar first.
             A class lives for birth > tau >= death, and death is 0 if it outlives the curve.
         curve: the Betti numbers over the thresholds.
         nerve: the complex at `relative_tau`, in the layer's own chart numbers.
+        n_agreeing: how many of `fit`'s covers gave `betti`. None from `read_topology`.
+        n_resamples: how many covers voted. Coarse ones miss small features, so some dissent is usual.
+        margin: the evidence for `betti` over the most that chance gives, so 1 is marginal. From `fit` the
+            evidence is the covers' votes, in the piece where they are weakest. From `read_topology` it is
+            how long the answer lasts, or None if a fixed window was read.
+
+    Example:
+        >>> neighbours = torch.eye(12).roll(1, 0) + torch.eye(12).roll(-1, 0)  # twelve charts in a ring
+        >>> topology = fastatlas.read_topology(torch.eye(12) + 0.05 * neighbours)
+        >>> topology.betti, len(topology.nerve.edges), topology.reliable
+        ((1, 1, 0), 12, None)
     """
 
     betti: Betti
@@ -85,7 +95,7 @@ def read_topology(W: Tensor | ArrayLike, *, window: Window | None = None, field:
 
     Example:
         >>> neighbours = torch.eye(12).roll(1, 0) + torch.eye(12).roll(-1, 0)  # twelve charts in a ring
-        >>> read_topology(torch.eye(12) + 0.05 * neighbours).betti
+        >>> fastatlas.read_topology(torch.eye(12) + 0.05 * neighbours).betti
         (1, 1, 0)
     """
     _checks.positive_int("field", field)

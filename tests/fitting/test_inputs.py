@@ -140,7 +140,7 @@ def test_training_lowers_the_error_on_new_rows():
 
 def test_a_sorted_stream_larger_than_the_sample(monkeypatch):
     monkeypatch.setattr(dataset, "_SAMPLE_ROWS", 1000)
-    monkeypatch.setattr(dataset, "_WITNESS_ROWS", 1000)
+    monkeypatch.setattr(dataset, "_OVERLAP_ROWS", 1000)
     rows = cloud(SHAPES["two circles"], 0, rows=10_000)
     rows = rows[rows[:, 0].argsort()]
     rows[7777] = 50
@@ -164,11 +164,11 @@ def test_a_sample_ignores_batching_and_knows_its_positions(n_rows, batch_rows, s
 @pytest.mark.slow
 @settings(max_examples=20)
 @given(
-    st.integers(20, 80), st.integers(1, 4), st.integers(2, 80), st.sampled_from([None, 1, 2, 12]), st.data()
+    st.integers(14, 80), st.integers(1, 4), st.integers(2, 80), st.sampled_from([None, 1, 2, 12]), st.data()
 )
 def test_tiny_and_repetitive_data(n_rows, dim, distinct, n_charts, data):
     rows = np.random.default_rng(n_rows).normal(size=(distinct, dim))[np.arange(n_rows) % distinct]
-    result = quick(rows, data.draw(st.integers(1, dim)), n_charts=n_charts, steps=2)
+    result = quick(rows, data.draw(st.none() | st.integers(1, dim)), n_charts=n_charts, steps=2)
     assert np.isfinite(result.unexplained_variance)
     assert result.topology.betti[0] >= 1
     assert result.topology.reliable is False
@@ -230,10 +230,10 @@ def with_entry(value):
         (FRAME.assign(name="1.5"), {}, TypeError, "'1.5' at row 0, column 3"),
         (FRAME.assign(time=pd.Timestamp(0)), {}, TypeError, "Timestamp.* column 3"),
         (FRAME.to_records(), {}, TypeError, "structured_to_unstructured"),
-        (CIRCLE[:5], {}, ValueError, "at least 20 rows, got 5"),
-        ([], {}, ValueError, "at least 20 rows, got 0"),
+        (CIRCLE[:5], {}, ValueError, "at least 10 rows, got 5"),
+        ([], {}, ValueError, "at least 10 rows, got 0"),
         (np.ones((50, 3)), {}, ValueError, "must vary"),
-        (np.r_[np.zeros((100, 3)), np.ones((1, 3))], {}, ValueError, "data must vary.*strays"),
+        (np.r_[np.zeros((100, 3)), np.ones((1, 3))], {}, ValueError, "data must vary.*outliers"),
         (CIRCLE[:, 0], {}, ValueError, r"shape \[rows, D\]"),
         ([CIRCLE, CIRCLE[:, :2]], {}, ValueError, "D = 3 in every batch"),
         (CIRCLE.astype(complex), {}, TypeError, "real numbers"),
@@ -248,7 +248,7 @@ def with_entry(value):
         (CIRCLE, {"chart_dim": 10**30}, ValueError, "chart_dim must be at most"),
         (np.eye(30, 500), {"chart_dim": 400}, ValueError, "chart_dim must be at most the number of rows"),
         (np.eye(400, 3000), {"chart_dim": 400, "n_charts": 9000}, ValueError, r"n_charts \* chart_dim \* D"),
-        (np.eye(3, 10**6), {}, ValueError, "at least 20 rows, got 3"),
+        (np.eye(3, 10**6), {}, ValueError, "at least 10 rows, got 3"),
         (sparse.eye(100, 10**10), {}, ValueError, "too wide.*D = 10,000,000,000"),
         (CIRCLE, {"steps": -1}, ValueError, "steps must be at least 0"),
         (CIRCLE, {"seed": 0.5}, TypeError, "seed must be an integer"),

@@ -87,7 +87,14 @@ def circular_coordinates(
 
 
 def _check_loops(topology: Topology) -> None:
-    _, n_loops = topology.nerve.betti()
+    births, deaths = topology.barcode[1].T
+    n_shown = int(((births > topology.relative_tau) & (deaths <= topology.relative_tau)).sum())
+    if topology.betti[1] and n_shown != topology.betti[1]:
+        raise ValueError(
+            f"the layer must show the data's {topology.betti[1]} loops to give their angles, got one whose "
+            f"nerve has {n_shown}. See topology.warnings"
+        )
+    _, n_loops = topology.nerve.betti() if topology.betti[1] else (0, 0)
     if n_loops == 0:
         raise ValueError(
             f"topology must have a loop for an angle to go around, got the Betti numbers {topology.betti}"
