@@ -32,7 +32,7 @@ def failed_controls(survey: Survey, ladder: Ladder, rng: np.random.Generator) ->
 
 def _shuffle_columns(survey: Survey, rng: np.random.Generator) -> Iterator[str]:
     """Columns whose values pile up at both ends fill a box with a dense rim, which can pass for a shape."""
-    if not any(survey.betti[1:]) or survey.region.thickness.lowest_thin_dim():
+    if not any(survey.betti[1:]) or survey.region.thickness.is_curve_or_surface():
         return
     if not columns_depend(survey.region.rows[:SAMPLE_ROWS], rng):
         yield (
@@ -85,7 +85,7 @@ def _rescale_columns(survey: Survey, rng: np.random.Generator) -> Iterator[str]:
     """Read the rows again, with all columns at the same spread.
 
     That also magnifies columns which hold only noise. So another answer counts only if such noise cannot
-    explain it: more features that are closed or on thin rows, or fewer on rows that are as thin as before.
+    explain it: new features that are closed or on thin rows, or fewer features on a clean curve.
     """
     rows = survey.region.rows[:SAMPLE_ROWS]
     spreads = rows.std(0)
@@ -99,13 +99,12 @@ def _rescale_columns(survey: Survey, rng: np.random.Generator) -> Iterator[str]:
     if betti == survey.betti or support(votes).get(betti, 0.0) < BELIEVED:
         return
 
-    thin_dim = rescaled.thickness.lowest_thin_dim()
-    if sum(betti) <= sum(survey.betti):
-        counts = thin_dim is not None and thin_dim <= survey.dimension()
-    else:
+    if any(np.greater(betti, survey.betti)):
         # A curve times a column of noise is a thin tube, whose faded ends the graph caps into a void.
-        is_open_and_thin = thin_dim in (1, 2) and not betti[2]
+        is_open_and_thin = rescaled.thickness.is_curve_or_surface() and not betti[2]
         counts = is_open_and_thin or is_closed(betti, 1) or is_closed(betti, 2)
+    else:
+        counts = rescaled.thickness.lowest_thin_dim() == 1
     if counts:
         yield (
             f"The columns' units decide the answer: it is {survey.betti} as they are, and {betti} with each "

@@ -5,6 +5,7 @@ The charts are read through a soft distance gate, like the layer's. If the suppo
 rows tear into strands and sheets. So only a closed curve or surface counts as a vote.
 """
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -29,26 +30,30 @@ _RELATIVE_SIZES = ((0.85, 1.15), (0.9, 1.2), (0.95, 1.25), (1.0, 1.3))
 # On a surface, each neighbourhood that is just wider than the noise gets this many charts.
 _CHARTS_PER_NEIGHBOURHOOD = 11.5
 _LEAST_ROWS_PER_CHART, _MOST_CHARTS = 7, 180  # more charts would starve, or take long to read
-# The gate's temperature, in usual temperatures. A softer gate lets more rows speak for each overlap, and
-# blurs small holes.
-_SOFTNESS = 11.0
-# What a closed answer counts for. Three of the eight covers are then believed, and five are reliable.
-_CLARITY = 0.5
-_DECISIVE = 6  # once so many covers are closed, or so many are not, the others would change little
+# The gate's temperature, in usual temperatures. A softer gate lets more rows
+# speak for each overlap, and blurs small holes.
+_SOFTNESS = 12.0
+_CLARITY = 0.5  # what a closed answer counts for. Three such covers are then believed, and five are reliable
+# Reading stops once this many covers are not closed, by how many are closed so far. One or two closed covers
+# earn more tries, but a reliable answer must hold in five of the first eight.
+_MOST_MISSES = (6, 8, 10, 4, 4, 3, 0)
 
 
-def denoised_votes(region: Region, backend: str, rng: np.random.Generator) -> list[Vote]:
-    """The votes of covers on a curve or on a surface, whichever the rows are thinner around."""
+def dim_to_denoise(region: Region) -> int | None:
+    """1 or 2, whichever the rows are thinner around. None if they are too clean, too thick or too few."""
     dim = min(range(1, min(region.points.shape[1], 3)), key=region.thickness.around, default=1)
-    thickness = region.thickness.around(dim)
-    if not _LEAST_THICKNESS <= thickness < _MOST_THICKNESS[dim] or len(region.points) < _LEAST_ROWS:
-        return []
+    is_suited = _LEAST_THICKNESS <= region.thickness.around(dim) < _MOST_THICKNESS[dim]
+    return dim if is_suited and len(region.points) >= _LEAST_ROWS else None
+
+
+def denoised_votes(region: Region, dim: int, backend: str, rng: np.random.Generator) -> list[Vote]:
+    """The votes of covers on a curve (`dim` 1) or on a surface (2)."""
     votes: list[Vote] = []
     for n_read, cover in enumerate(_denoised_covers(region, dim, rng), start=1):
         plateau = gate_filtration(region.points[: 2 * SAMPLE_ROWS], cover, backend, None).plateau()
         if plateau and is_closed(plateau.betti, dim):
             votes.append(Vote(plateau.betti, _CLARITY, cover, is_curve=dim == 1))
-        if max(len(votes), n_read - len(votes)) == _DECISIVE:
+        if n_read - len(votes) >= _MOST_MISSES[len(votes)]:
             break
     return votes
 
@@ -61,7 +66,7 @@ def _denoised_covers(region: Region, dim: int, rng: np.random.Generator) -> Iter
     n_charts = _CHARTS_PER_NEIGHBOURHOOD * (n_rows / n_neighbours) ** (dim / 2)
     n_charts = min(n_charts, n_rows / _LEAST_ROWS_PER_CHART, _MOST_CHARTS)
 
-    for relative_sizes in _RELATIVE_SIZES:
+    for relative_sizes in itertools.cycle(_RELATIVE_SIZES):
         noisy = points[rng.permutation(len(points))[:n_rows]]
         flat = flatten(noisy, dim, n_neighbours // 2)
         graph = neighbour_graph(find_neighbours(flat))

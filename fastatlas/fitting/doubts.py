@@ -114,7 +114,7 @@ def _finer_covers_differ(survey: Survey, ladder: Ladder) -> Iterator[str]:
 
 
 def _advice(survey: Survey, ladder: Ladder) -> str:
-    less_noise = "" if survey.region.thickness.lowest_thin_dim() else " So may less noise."
+    less_noise = "" if survey.region.thickness.is_curve_or_surface() else " So may less noise."
     return ladder.way_to_finer_covers() + less_noise
 
 
@@ -125,16 +125,16 @@ def _too_thick(survey: Survey, chart_dim: int | None) -> Iterator[str]:
     """
     thin_dim = survey.region.thickness.lowest_thin_dim()
     if chart_dim is None:
-        is_thin = thin_dim is not None  # that the rows fill all their columns is no sign that they are clean
+        is_thin = survey.region.thickness.is_curve_or_surface()
     else:
         is_thin = (thin_dim or survey.region.points.shape[1]) <= chart_dim
 
     dim = chart_dim or survey.dimension()
-    if thin_dim and not is_thin:
+    if chart_dim is not None and thin_dim == chart_dim + 1:
         yield f"The rows lie on a shape of more dimensions. Try chart_dim={thin_dim}, or leave it unset."
     elif not is_thin and not is_closed(survey.betti, dim):
         yield (
             f"The rows are too thick to be sure of {survey.betti}: noise like this can hide a loop or void, "
-            "and join parts that are close. Less noise would settle it. If the rows fill a solid in all "
-            "their columns, say so with chart_dim."
+            "and join parts that are close. Less noise would settle it. If the rows are clean, and fill a "
+            "plane or a solid, give its dimension as chart_dim."
         )

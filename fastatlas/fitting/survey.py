@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fastatlas.fitting.denoised import denoised_votes
+from fastatlas.fitting.denoised import denoised_votes, dim_to_denoise
 from fastatlas.fitting.ladder import Ladder
 from fastatlas.fitting.region import SAMPLE_ROWS, Region
 from fastatlas.fitting.votes import BELIEVED, Vote, is_closed, support, winner
@@ -16,7 +16,8 @@ from fastatlas.topology.persistence import Betti
 _BLOB_VARIANCE = 0.9
 _SOLID = 0.85  # rows fill a solid if they are this thick around both a curve and a surface
 _ROWS_PER_CHART_IN_A_SOLID = 16
-_PLAIN_MARGIN = 3.0  # denoised covers would not change an answer with this margin
+_PLAIN_MARGIN = 3.0  # a closed surface with this margin needs no denoised covers, which are slow
+_OVERWHELMING_MARGIN = 6.0  # a closed curve with this margin stands even if they do not find it
 
 
 class Survey:
@@ -26,19 +27,30 @@ class Survey:
         ladder: what draws the region's covers. None for a tiny region, which gets one chart and no votes.
         votes: those of the ladder, coarsest first, and then those of the denoised covers.
         betti: the answer.
+        margin: the answer's support, over the least that is believed.
     """
 
     def __init__(self, region: Region, backend: str, rng: np.random.Generator) -> None:
         self.region = region
         self.ladder = None if region.is_tiny else Ladder(region.points)
-        self._graph_votes: list[Vote] = []
-        self._denoised_votes: list[Vote] = []
+        self.votes: list[Vote] = []
+        self.betti: Betti = (1, 0, 0)
+        self.margin = 0.0
         if self.ladder is not None:
-            self._graph_votes = self.ladder.votes(self._worthwhile(self.ladder.sizes), rng)
-            if not _is_plainly_a_closed_surface(self._graph_votes):
-                self._denoised_votes = denoised_votes(region, backend, rng)
-        self.votes = self._graph_votes + self._denoised_votes
+            self._count_votes(self.ladder.votes(self._worthwhile(self.ladder.sizes), rng), backend, rng)
+
+    def _count_votes(self, along_graph: list[Vote], backend: str, rng: np.random.Generator) -> None:
+        dim = None if _is_plainly_a_closed_surface(along_graph) else dim_to_denoise(self.region)
+        denoised = [] if dim is None else denoised_votes(self.region, dim, backend, rng)
+        self.votes = along_graph + denoised
         self.betti = winner(self.votes)
+
+        # Both kinds of cover read the same rows, so two weak signs do not add up to a sure one.
+        graph_margin, denoised_margin = (_margin(votes, self.betti) for votes in (along_graph, denoised))
+        # Denoised covers look for just this kind of answer. If they do not find it, noise may have made it.
+        if dim is not None and is_closed(self.betti, dim) and graph_margin < _OVERWHELMING_MARGIN:
+            graph_margin = min(graph_margin, 1.0)
+        self.margin = max(graph_margin, denoised_margin)
 
     def _worthwhile(self, sizes: list[int]) -> list[int]:
         """The `sizes`, but for a solid not the finest. They take long to read, and show only chance."""
@@ -51,20 +63,10 @@ class Survey:
         return [vote for vote in self.votes if vote.betti == self.betti]
 
     @property
-    def margin(self) -> float:
-        """The answer's support over the least that is believed, from the kind of cover that gives it most.
-
-        The two kinds read the same rows, so two weak signs do not add up to a sure one.
-        """
-        kinds = self._graph_votes, self._denoised_votes
-        return max(support(votes).get(self.betti, 0.0) for votes in kinds) / BELIEVED
-
-    @property
     def is_blob(self) -> bool:
         """Whether the region has no loop, no void, and no thin shape."""
-        return not any(self.betti[1:]) and (
-            self.region.is_tiny or not self.region.thickness.lowest_thin_dim()
-        )
+        is_thin = not self.region.is_tiny and self.region.thickness.is_curve_or_surface()
+        return not is_thin and not any(self.betti[1:])
 
     def dimension(self) -> int:
         """The dimension of the region's shape: the lowest that its rows are thin in and its answer fits."""
@@ -84,9 +86,13 @@ class Survey:
         return min(n_too_few + 1, MOST_DIMENSIONS + 1)
 
 
+def _margin(votes: Sequence[Vote], betti: Betti) -> float:
+    return support(votes).get(betti, 0.0) / BELIEVED
+
+
 def _is_plainly_a_closed_surface(votes: Sequence[Vote]) -> bool:
     betti = winner(votes)
-    return is_closed(betti, 2) and support(votes)[betti] >= _PLAIN_MARGIN * BELIEVED
+    return is_closed(betti, 2) and _margin(votes, betti) >= _PLAIN_MARGIN
 
 
 def total_betti(surveys: Sequence[Survey]) -> Betti:

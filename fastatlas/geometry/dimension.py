@@ -48,6 +48,13 @@ class Thickness:
         """The lowest dimension in which the rows are thin, with a column to spare. None if there is none."""
         return next((dim for dim in range(1, self._n_columns) if self.around(dim) < THIN), None)
 
+    def is_curve_or_surface(self) -> bool:
+        """Whether the rows are thin in one or two dimensions, with a column to spare.
+
+        Being thin in more says little: rows that were normalised are thin in one less than their columns.
+        """
+        return self.lowest_thin_dim() in (1, 2)
+
     def thinnest_size(self, dim: int) -> int:
         """The fewest neighbours among which the rows are nearly at their thinnest around `dim`."""
         is_enough = self._shares[:, dim - 1] <= self.around(dim) + _NEARLY_THINNEST
