@@ -34,6 +34,7 @@ _LEAST_ROWS_PER_CHART, _MOST_CHARTS = 7, 180  # more charts would starve, or tak
 # speak for each overlap, and blurs small holes.
 _SOFTNESS = 12.0
 _CLARITY = 0.5  # what a closed answer counts for. Three such covers are then believed, and five are reliable
+SURE_COVERS = 5
 # Reading stops once this many covers are not closed, by how many are closed so far. One or two closed covers
 # earn more tries, but a reliable answer must hold in five of the first eight.
 _MOST_MISSES = (6, 8, 10, 4, 4, 3, 0)

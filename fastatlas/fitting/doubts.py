@@ -98,14 +98,16 @@ def _weak_support(survey: Survey, ladder: Ladder) -> Iterator[str]:
 def _finer_covers_differ(survey: Survey, ladder: Ladder) -> Iterator[str]:
     """Features that only finer covers see cast doubt sooner than features that they miss.
 
-    That is because the finest covers have so few rows in a chart that chance gaps cut their loops.
+    That is because the finest covers have so few rows in a chart that chance gaps cut their loops, and
+    noise fills their holes.
     """
     finest = max((vote.n_charts for vote in survey.agreeing), default=0)
     finer = support([vote for vote in survey.votes if vote.n_charts > finest])
     with_new_features = {betti: finer[betti] for betti in finer if any(np.greater(betti, survey.betti))}
+    is_clean = survey.region.thickness.is_curve_or_surface()
     if sum(with_new_features.values()) >= DOUBTED:
         rival = max(with_new_features, key=lambda betti: finer[betti])
-    elif max(finer.values(), default=0) > survey.margin * BELIEVED:
+    elif is_clean and max(finer.values(), default=0) > survey.margin * BELIEVED:
         rival = max(finer, key=lambda betti: finer[betti])
     else:
         return

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fastatlas.fitting.denoised import denoised_votes, dim_to_denoise
+from fastatlas.fitting.denoised import SURE_COVERS, denoised_votes, dim_to_denoise
 from fastatlas.fitting.ladder import Ladder
 from fastatlas.fitting.region import SAMPLE_ROWS, Region
 from fastatlas.fitting.votes import BELIEVED, Vote, is_closed, support, winner
@@ -44,6 +44,11 @@ class Survey:
         denoised = [] if dim is None else denoised_votes(self.region, dim, backend, rng)
         self.votes = along_graph + denoised
         self.betti = winner(self.votes)
+
+        # Noise bridges a narrow gap in the graph, which adds loops to a closed shape. Denoising undoes that.
+        if dim is not None and not is_closed(self.betti, dim) and len(denoised) >= SURE_COVERS:
+            self.betti, self.margin = winner(denoised), 1.0
+            return
 
         # Both kinds of cover read the same rows, so two weak signs do not add up to a sure one.
         graph_margin, denoised_margin = (_margin(votes, self.betti) for votes in (along_graph, denoised))
