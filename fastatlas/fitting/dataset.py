@@ -43,7 +43,7 @@ class Dataset:
         validation: the inliers among `held_out`.
         training: the sample's other inliers.
         overlap_rows: inliers of both kinds, enough to estimate W from.
-        regions: the sample's distinct inliers in the frame, split where their neighbour graph is.
+        regions: some tens of thousands of inliers in the frame, split where their neighbour graph is split.
         n_distinct: how many rows differ, among some tens of thousands.
         lacks_digits: whether the rows came so rounded that they hardly differ.
         needs_float64: whether the rows lie so far from the origin that float32 cannot tell them apart.
@@ -103,7 +103,7 @@ class Dataset:
         if inside.float().mean() < 1 - _MAX_OUTLIER_SHARE:
             self._support, inside = None, torch.ones_like(inside)
 
-        inliers = self.in_frame(rows[distinct[inside[distinct]]])
+        inliers = self.in_frame(rows[:_COVERED_ROWS][inside[:_COVERED_ROWS]])
         self.regions = split_into_regions(inliers, neighbours, inside[distinct[:_SUPPORT_ROWS]])
         return inside
 

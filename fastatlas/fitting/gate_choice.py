@@ -9,10 +9,13 @@ import torch
 
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.gate_reading import gate_filtration
+from fastatlas.fitting.region import SAMPLE_ROWS, Region
 from fastatlas.fitting.survey import Survey, total_betti
 from fastatlas.fitting.votes import Vote
 from fastatlas.geometry import Cover, find_cover
+from fastatlas.geometry.neighbours import NEIGHBOURS, Neighbours, find_neighbours
 from fastatlas.geometry.regions import join_covers
+from fastatlas.geometry.shortcuts import has_shortcuts
 from fastatlas.topology.reading import Topology
 
 _ROWS_PER_VECTOR = 12  # for each of a chart's d + 1 vectors. Fewer would overfit
@@ -20,14 +23,14 @@ _ROWS_PER_VECTOR = 12  # for each of a chart's d + 1 vectors. Fewer would overfi
 # gate more often, and take longer when there is none.
 _ENOUGH_CLARITY = (1, 1, 0.8, 0.8, 0.6, 0.6, 0.4, 0.4, 0.2, 0.2, 0.1, 0.1)
 _TEMPERATURE_FACTORS = (1, 0.5, 2, 4)  # that each cover is tried with
-_RELATIVE_SIZES = (1, 2, 0.6, 3, 1.4, 0.4)  # of new covers
+_RELATIVE_SIZES = (1, 2, 0.6, 3, 6, 1.4)  # of new covers
 _MOST_TRAINED_CHARTS = 512  # training holds [rows, charts] several times
 # A vote that is wholly clear ranks like an unclear one whose size is e to this power times nearer the wish.
 _WORTH_OF_CLARITY = 3.0
 _LEAST_ROWS_PER_CHART = 4  # of a new cover
 # A reading is clear if this share of a fixed window gives it, or if it has this margin over chance.
 _CLEAR_AGREEMENT, _CLEAR_MARGIN = 0.95, 1.3
-_LEAST_CLARITY = 0.01  # of a reading that gives the answer with no margin at all
+_LEAST_CLARITY = 0.01  # of a reading that gives the answer with no margin, or through shortcuts
 
 
 def clarity(reading: Topology, surveys: Sequence[Survey]) -> float:
@@ -59,9 +62,14 @@ def choose_gate(
     """
     rows = dataset.in_frame(dataset.overlap_rows)
     size = n_charts or max(_default_size(len(dataset.training), chart_dim), top_k or 1, len(surveys))
+    sheets = [_graph_of_a_sheet(survey.region) for survey in surveys if survey.is_sheet]
 
     def clarity_of(cover: Cover) -> float:
-        return clarity(gate_filtration(rows, cover, backend, top_k).read(insist=True), surveys)
+        reading = gate_filtration(rows, cover, backend, top_k).read(insist=True)
+        found = clarity(reading, surveys)
+        if found and any(has_shortcuts(sheet, cover, reading.nerve.edges) for sheet in sheets):
+            return _LEAST_CLARITY
+        return found
 
     best = find_cover(dataset.in_frame(dataset.training), size, int(rng.integers(2**62)))
     clearest = clarity_of(best)
@@ -83,6 +91,12 @@ def choose_gate(
             if clearest == 1:
                 break
     return best
+
+
+def _graph_of_a_sheet(region: Region) -> Neighbours:
+    """Chance cannot cut a surface as it can a curve. So it gets fewer neighbours, which bridge fewer folds."""
+    is_surface = region.thickness.lowest_thin_dim() == 2
+    return find_neighbours(region.rows[:SAMPLE_ROWS], NEIGHBOURS // 2 if is_surface else NEIGHBOURS)
 
 
 def _default_size(n_rows: int, chart_dim: int) -> int:
@@ -118,8 +132,8 @@ def _region_covers(
         return abs(math.log(vote.n_charts / n_charts)) - _WORTH_OF_CLARITY * vote.clarity
 
     voters = [] if is_exact else [vote.cover for vote in sorted(survey.agreeing, key=rank)]
-    for relative_size in itertools.cycle([1] if is_exact else _RELATIVE_SIZES):
-        size = max(round(relative_size * n_charts), 2)
+    for relative_size in itertools.cycle(_RELATIVE_SIZES):
+        size = n_charts if is_exact else min(max(round(relative_size * n_charts), 2), ladder.sizes[-1])
         yield voters.pop(0) if voters else ladder.cover(size, rng)
         if size <= _MOST_TRAINED_CHARTS:
             yield ladder.trained_cover(size, rng)

@@ -2,9 +2,11 @@
 
 import functools
 
+import torch
 from torch import Tensor
 
 from fastatlas.geometry import Cover
+from fastatlas.geometry.copies import label_copies, without_copies
 from fastatlas.geometry.denoising import signal_axes
 from fastatlas.geometry.dimension import Thickness
 from fastatlas.geometry.neighbours import NEIGHBOURS
@@ -16,23 +18,30 @@ _LEAST_RADIUS = 1e-4
 
 
 class Region:
-    """Distinct, shuffled `rows` [n, D] that lie together, in the data set's frame.
+    """Shuffled `rows` [n, D] that lie together, in the dataset's frame.
 
     Attributes:
-        points: the rows [n, r], centred, at an rms radius of 1, and without the axes that hold only noise.
+        rows: those rows, without copies. What counts as a copy depends on the region's own size.
+        points: the same rows [n, r], centred, at an rms radius of 1, and without the axes of mere noise.
         is_tiny: whether the region is too small, or has too few rows, for more than one chart.
     """
 
     def __init__(self, rows: Tensor) -> None:
-        self.rows = rows
         self._mean = rows[:SAMPLE_ROWS].mean(0)
-        centred = rows - self._mean
-        self._radius = float(centred[:SAMPLE_ROWS].square().sum(1).mean().sqrt())
-        self.is_tiny = self._radius < _LEAST_RADIUS or len(rows) <= NEIGHBOURS
+        self.rows, self.points = rows, rows - self._mean
+        self._radius = float(self.points[:SAMPLE_ROWS].square().sum(1).mean().sqrt())
         self._axes = None
-        if not self.is_tiny:
-            self._axes = signal_axes(centred.div_(self._radius)[:SAMPLE_ROWS])
-        self.points = centred if self._axes is None else centred @ self._axes.T
+        self.is_tiny = self._radius < _LEAST_RADIUS or len(rows) <= NEIGHBOURS
+        if self.is_tiny:
+            return
+
+        self.points /= self._radius
+        distinct = torch.from_numpy(without_copies(label_copies(self.points))).to(rows.device)
+        if len(distinct) < len(rows):
+            self.rows, self.points = rows[distinct], self.points[distinct]
+        self._axes = signal_axes(self.points[:SAMPLE_ROWS])
+        if self._axes is not None:
+            self.points = self.points @ self._axes.T
 
     @functools.cached_property
     def thickness(self) -> Thickness:

@@ -68,6 +68,11 @@ class Survey:
         return [vote for vote in self.votes if vote.betti == self.betti]
 
     @property
+    def is_sheet(self) -> bool:
+        """Whether the region is a thin curve or surface with no loop and no void. It may be rolled up."""
+        return not any(self.betti[1:]) and not self.is_blob
+
+    @property
     def is_blob(self) -> bool:
         """Whether the region has no loop, no void, and no thin shape."""
         is_thin = not self.region.is_tiny and self.region.thickness.is_curve_or_surface()

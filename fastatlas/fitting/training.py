@@ -61,7 +61,8 @@ def train_charts(
 
     first, validation = read(), dataset.validation.to(dataset.layer_device)
     history = [Checkpoint(0, *mean_losses(layer, validation), first.betti)]
-    kept, best, frozen = 0, deepcopy(layer.state_dict()), False
+    kept, best = 0, deepcopy(layer.state_dict())
+    frozen = any(survey.is_sheet for survey in surveys)  # no reading would show a shortcut across a sheet
 
     def keep_or_rewind(step: int) -> None:
         nonlocal kept, best, frozen
@@ -75,6 +76,7 @@ def train_charts(
             kept, best = len(history) - 1, deepcopy(layer.state_dict())
 
     if steps:
+        layer.gate.requires_grad_(not frozen)
         batch_rows = _batch_rows(layer, backend)
         train_with_pauses(
             layer,

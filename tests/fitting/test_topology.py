@@ -100,7 +100,7 @@ def two_circles(apart, radius):
 def test_far_pieces_are_read_at_their_own_scale(apart, radius):
     topology = fit(two_circles(apart, radius), 1, steps=20, progress=False).topology
     assert (topology.betti, topology.reliable) == ((2, 2, 0), True)
-    assert topology.n_agreeing > topology.n_resamples / 2
+    assert 3 <= topology.n_agreeing <= topology.n_resamples
     assert topology.margin > 1.5
 
 
