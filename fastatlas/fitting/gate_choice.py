@@ -13,7 +13,7 @@ from fastatlas.fitting.region import SAMPLE_ROWS, Region
 from fastatlas.fitting.survey import Survey, total_betti
 from fastatlas.fitting.votes import Vote
 from fastatlas.geometry import Cover, find_cover
-from fastatlas.geometry.neighbours import NEIGHBOURS, Neighbours, find_neighbours
+from fastatlas.geometry.neighbours import NEIGHBOURS, SURFACE_NEIGHBOURS, Neighbours, find_neighbours
 from fastatlas.geometry.regions import join_covers
 from fastatlas.geometry.shortcuts import has_shortcuts
 from fastatlas.topology.reading import Topology
@@ -94,9 +94,8 @@ def choose_gate(
 
 
 def _graph_of_a_sheet(region: Region) -> Neighbours:
-    """Chance cannot cut a surface as it can a curve. So it gets fewer neighbours, which bridge fewer folds."""
     is_surface = region.thickness.lowest_thin_dim() == 2
-    return find_neighbours(region.rows[:SAMPLE_ROWS], NEIGHBOURS // 2 if is_surface else NEIGHBOURS)
+    return find_neighbours(region.rows[:SAMPLE_ROWS], SURFACE_NEIGHBOURS if is_surface else NEIGHBOURS)
 
 
 def _default_size(n_rows: int, chart_dim: int) -> int:

@@ -19,7 +19,7 @@ from fastatlas.geometry.graph_charts import (
 )
 from fastatlas.geometry.graph_gate import train_gate
 from fastatlas.geometry.kmeans import usual_temperature
-from fastatlas.geometry.neighbours import NEIGHBOURS, Neighbours, find_neighbours
+from fastatlas.geometry.neighbours import NEIGHBOURS, SURFACE_NEIGHBOURS, Neighbours, find_neighbours
 from fastatlas.topology.lifetimes import lasting_features
 
 _N_RESOLUTIONS = 14  # more would give each answer more votes, and take longer
@@ -36,6 +36,7 @@ _AMPLE_ROWS_PER_CHART = 12
 _RESAMPLE_SHARE = 0.9
 # A row has at least this many neighbours for each row in its chart. More would bridge narrower gaps.
 _NEIGHBOURS_PER_ROW_IN_CHART = 0.7
+_LARGE_CHART_ROWS = 16  # on a surface, charts with this many rows span its chance gaps by themselves
 # A cover's gate has this many times the usual temperature, so that enough rows fall where its charts meet.
 _SOFTNESS = 2.1
 _TEMPERATURE_ROWS = 2048
@@ -48,13 +49,16 @@ _FOURTH_ON_A_CURVE = 1.5
 class Ladder:
     """Covers of shuffled `points` [n, r], which are centred and have an rms radius of 1.
 
+    `is_surface` says that they are known to lie on a thin surface.
+
     Attributes:
         is_evenly_spaced: whether the points follow each other along a curve at even steps, as the frames of a
             film do. Random points leave gaps by chance, and these do not.
         sizes: the number of charts at each resolution, rising.
     """
 
-    def __init__(self, points: Tensor) -> None:
+    def __init__(self, points: Tensor, is_surface: bool = False) -> None:
+        self._is_surface = is_surface
         self._points = points[:MOST_ROWS]
         self._neighbours: dict[int, Neighbours] = {}  # by the number of rows
         self._graphs: dict[tuple[int, int], Graph] = {}  # by the numbers of rows and of neighbours
@@ -111,6 +115,8 @@ class Ladder:
         n_rows = min(MOST_ROWS if is_short else USUAL_ROWS, len(self._points))
         wanted = int(_NEIGHBOURS_PER_ROW_IN_CHART * n_rows / n_charts)
         count = min(max(wanted, self._least_neighbours), self._most_neighbours)
+        if self._is_surface and n_rows >= _LARGE_CHART_ROWS * n_charts:
+            count = min(count, SURFACE_NEIGHBOURS)
         if (n_rows, count) not in self._graphs:
             self._graphs[n_rows, count] = neighbour_graph(self._neighbours_among(n_rows).nearest(count))
         graph = self._graphs[n_rows, count]

@@ -32,11 +32,12 @@ class Survey:
 
     def __init__(self, region: Region, backend: str, rng: np.random.Generator) -> None:
         self.region = region
-        self.ladder = None if region.is_tiny else Ladder(region.points)
+        self.ladder: Ladder | None = None
         self.votes: list[Vote] = []
         self.betti: Betti = (1, 0, 0)
         self.margin = 0.0
-        if self.ladder is not None:
+        if not region.is_tiny:
+            self.ladder = Ladder(region.points, is_surface=region.thickness.lowest_thin_dim() == 2)
             self._count_votes(self.ladder.votes(self._worthwhile(self.ladder.sizes), rng), backend, rng)
 
     def _count_votes(self, along_graph: list[Vote], backend: str, rng: np.random.Generator) -> None:
