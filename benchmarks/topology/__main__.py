@@ -1,4 +1,4 @@
-"""`python -m benchmarks.topology [noise | real FOLDER | ripser | scale]`."""
+"""`python -m benchmarks.topology [noise | real FOLDER | thin | ripser | scale]`."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -34,6 +34,15 @@ def main(
     if context.invoked_subcommand is None:
         fits = records.collect("topology", accuracy.run(groups, seeds, jobs), out)
         records.publish("topology", accuracy.summary(fits), out)
+
+
+@main.command()
+@click.pass_obj
+def thin(options: Options) -> None:
+    """Noiseless tori whose tube is so thin that they look like rings."""
+    fits = accuracy.run(list(accuracy.THIN_GROUPS), options.seeds, options.jobs)
+    found = records.collect("topology-thin", fits, options.out)
+    records.publish("topology-thin", accuracy.summary(found), options.out)
 
 
 def _compare(name: str, cases: list[comparison.Case], options: Options) -> None:

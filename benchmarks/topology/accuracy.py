@@ -12,7 +12,7 @@ from tqdm import tqdm
 import fastatlas
 from benchmarks import docs
 from benchmarks.topology.records import Record
-from benchmarks.topology.shapes import GAUSSIANS, OTHERS, SHAPES, TEN, cloud
+from benchmarks.topology.shapes import GAUSSIANS, OTHERS, SHAPES, TEN, THIN_TORI, cloud
 
 # No constant of the library was chosen by looking at these.
 HELD_OUT_SEEDS = (9001, 9002, 9003, 9004, 9005)
@@ -34,11 +34,15 @@ GROUPS = {
     "Gaussians in 2 to 64 dimensions": Group(list(GAUSSIANS), {}),
     "ten shapes, top_k=8": Group(list(TEN), {}, top_k=8),
 }
+THIN_GROUPS = {
+    f"tori from 6:1 to 25:1, {rows:,} rows": Group(list(THIN_TORI), {"rows": rows, "noise": 0})
+    for rows in (4000, 20_000)
+}
 
 
 def _fit_one(case: tuple[str, str, int]) -> Record:
     title, name, seed = case
-    group, shape = GROUPS[title], SHAPES[name]
+    group, shape = (GROUPS | THIN_GROUPS)[title], SHAPES[name]
     rows = cloud(shape, seed, **group.conditions)
     result = fastatlas.fit(rows, shape.chart_dim, top_k=group.top_k, seed=seed, progress=False)
     start, end = result.history[0].reconstruction, result.history[result.kept_checkpoint].reconstruction
@@ -56,7 +60,8 @@ def _fit_one(case: tuple[str, str, int]) -> Record:
 
 
 def run(titles: Sequence[str], seeds: Sequence[int], jobs: int) -> Iterator[Record]:
-    cases = [(title, name, seed) for seed in seeds for title in titles for name in GROUPS[title].shapes]
+    groups = GROUPS | THIN_GROUPS
+    cases = [(title, name, seed) for seed in seeds for title in titles for name in groups[title].shapes]
     return in_parallel(_fit_one, cases, jobs)
 
 

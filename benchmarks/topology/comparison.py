@@ -26,7 +26,7 @@ class Case(NamedTuple):
     name: str
     seed: int
     load: Callable[[], NDArray[np.float32]]
-    chart_dim: int
+    chart_dim: int | None
     betti: tuple[int, int, int] | None
     with_peers: bool
 
@@ -54,7 +54,7 @@ def real_cases(folder: Path, shapes: Path, seeds: Sequence[int], peer_seeds: int
     for name, shape in json.loads(shapes.read_text(encoding="utf-8")).items():
         load = functools.partial(_load, folder / f"{name}.npy")
         for index, seed in enumerate(seeds):
-            dim, betti = shape["chart_dim"], tuple(shape["betti"])
+            dim, betti = shape.get("chart_dim"), tuple(shape["betti"])
             yield Case(name, name, seed, functools.partial(load, None), dim, betti, index < peer_seeds)
             yield Case("columns shuffled", name, seed, functools.partial(load, seed), dim, None, False)
 

@@ -86,7 +86,7 @@ def as_text(summary: dict[str, Any]) -> str:
         unexplained += f", {summary['inlier_unexplained_variance']:.3g} without the outliers"
     lines = [
         ("Betti numbers", f"{tuple(summary['betti'])}: pieces, loops, voids"),
-        ("Reliable", "yes, resamples of the rows agree" if summary["reliable"] else "no"),
+        ("Reliable", "yes" if summary["reliable"] else "no"),
         ("Orientable", _ORIENTABLE[summary["orientable"]]),
         ("Unexplained variance", unexplained),
         (
