@@ -22,6 +22,7 @@ _ROWS_PER_VECTOR = 12  # for each of a chart's d + 1 vectors. Fewer would overfi
 # Before each further cover, the search stops if it has found this much clarity. A longer list would find a
 # gate more often, and take longer when there is none.
 _ENOUGH_CLARITY = (1, 1, 0.8, 0.8, 0.6, 0.6, 0.4, 0.4, 0.2, 0.2, 0.1, 0.1)
+_MOST_CHARTS_TRIED = 6000  # in all those covers together, since large ones are slow to read
 _TEMPERATURE_FACTORS = (1, 0.5, 2, 4)  # that each cover is tried with
 _RELATIVE_SIZES = (1, 2, 0.6, 3, 6, 1.4)  # of new covers
 _MOST_TRAINED_CHARTS = 512  # training holds [rows, charts] several times
@@ -77,10 +78,12 @@ def choose_gate(
     shares = _share_out(size, surveys)
     is_exact = n_charts is not None
     of_regions = [_region_covers(*pair, is_exact, rng) for pair in zip(surveys, shares, strict=True)]
+    n_charts_tried = 0
     for enough in _ENOUGH_CLARITY:
-        if clearest >= enough or not all(shares):
+        if clearest >= enough or n_charts_tried >= _MOST_CHARTS_TRIED or not all(shares):
             break
         cover = _joined(surveys, [next(covers) for covers in of_regions])
+        n_charts_tried += len(cover.centres)
         if len(cover.centres) < (top_k or 1) or n_charts not in (None, len(cover.centres)):
             continue
         for factor in _TEMPERATURE_FACTORS:

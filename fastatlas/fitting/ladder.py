@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastatlas.fitting.votes import Vote, without_pinched_voids
@@ -34,8 +35,10 @@ USUAL_ROWS, MOST_ROWS = 8192, 16384
 _AMPLE_ROWS_PER_CHART = 12
 # Each cover is drawn from a new resample of this share of the rows, unless that would starve its charts.
 _RESAMPLE_SHARE = 0.9
-# A row has at least this many neighbours for each row in its chart. More would bridge narrower gaps.
+# A row has this many neighbours for each row in its chart, within limits. More would bridge wider gaps.
 _NEIGHBOURS_PER_ROW_IN_CHART = 0.7
+_FEW_NEIGHBOURS = 3  # enough for evenly spaced rows: one on each side, and one to spare
+_ROWS_PER_NEIGHBOUR = 8  # among few rows, more neighbours than this allows would reach across the shape
 _LARGE_CHART_ROWS = 16  # on a surface, charts with this many rows span its chance gaps by themselves
 # A cover's gate has this many times the usual temperature, so that enough rows fall where its charts meet.
 _SOFTNESS = 2.1
@@ -64,9 +67,9 @@ class Ladder:
         self._graphs: dict[tuple[int, int], Graph] = {}  # by the numbers of rows and of neighbours
 
         n_rows = len(self._points)
-        self._most_neighbours = min(NEIGHBOURS, max(n_rows // 8, 3))
+        self._most_neighbours = min(NEIGHBOURS, max(n_rows // _ROWS_PER_NEIGHBOUR, _FEW_NEIGHBOURS))
         self._least_neighbours = self._neighbours_that_bridge_gaps()
-        self.is_evenly_spaced = self._least_neighbours == 3 < self._most_neighbours
+        self.is_evenly_spaced = self._least_neighbours == _FEW_NEIGHBOURS < self._most_neighbours
 
         finest = n_rows / (_LEAST_EVEN_ROWS_PER_CHART if self.is_evenly_spaced else _LEAST_ROWS_PER_CHART)
         finest = max(finest, min(n_rows / _LEAST_EVEN_ROWS_PER_CHART, 2 * _COARSEST))  # room for one loop
@@ -133,9 +136,9 @@ class Ladder:
         """The fewest neighbours that reach across the gaps which chance leaves between these rows."""
         neighbours = self._neighbours_among(min(len(self._points), USUAL_ROWS))
         if neighbours.is_evenly_spaced():
-            return 3
-        return NEIGHBOURS if neighbours.is_split_by_chance(3) else 9
+            return _FEW_NEIGHBOURS
+        return NEIGHBOURS if neighbours.is_split_by_chance(_FEW_NEIGHBOURS) else SURFACE_NEIGHBOURS
 
-    def _cover(self, means: np.typing.NDArray[np.float32]) -> Cover:
+    def _cover(self, means: NDArray[np.float32]) -> Cover:
         centres = torch.from_numpy(means).to(self._points)
         return Cover(centres, _SOFTNESS * usual_temperature(self._points[:_TEMPERATURE_ROWS], centres))

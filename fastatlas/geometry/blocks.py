@@ -9,7 +9,7 @@ from torch import Tensor
 BLOCK_ELEMENTS = 1 << 20
 # An accelerator needs thousands of rows to fill it, and to repay a launch. More would only take its memory.
 _ACCELERATOR_BLOCK_ELEMENTS = 1 << 25
-_PATCH_ELEMENTS = 1 << 23  # of gathered neighbours: 32 MB, which only very wide rows reach
+_NEIGHBOURHOOD_ELEMENTS = 1 << 23  # 32 MB, which only very wide rows reach
 
 
 def block_elements(device: torch.device) -> int:
@@ -24,7 +24,7 @@ def row_blocks(rows: Tensor, width: int) -> tuple[Tensor, ...]:
 
 def neighbour_blocks(indices: Tensor, dim: int) -> tuple[Tensor, ...]:
     """Split `indices` [n, k] so that the rows [block, k, dim] that they name stay small."""
-    return torch.split(indices, max(_PATCH_ELEMENTS // (indices.shape[1] * dim), 1))
+    return torch.split(indices, max(_NEIGHBOURHOOD_ELEMENTS // (indices.shape[1] * dim), 1))
 
 
 def join_blocks(results: Iterable[Sequence[Tensor]], n_rows: int) -> list[Tensor]:
