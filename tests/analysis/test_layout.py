@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 from scipy.spatial import procrustes
+from scipy.spatial.distance import pdist
 from sklearn.datasets import make_swiss_roll
 from sklearn.manifold import trustworthiness
 
@@ -91,6 +92,14 @@ def test_far_circles_of_different_sizes_keep_their_shapes():
     assert (first == first[0]).all() and (second == 1 - first[0]).all()
     for positions in layout(result.layer, result.topology, rows).numpy():
         assert procrustes(CIRCLE, positions)[2] < 0.01
+
+
+@pytest.mark.parametrize("n_charts", [4, 6, 10])
+def test_round_clusters_under_few_charts_are_not_squeezed_into_squares(n_charts):
+    clusters = np.random.default_rng(0).normal(size=(2, 600, 2)) + np.array([0, 30])[:, None, None]
+    layer, topology = atlas(clusters.reshape(-1, 2), n_charts, 2)
+    for cluster, positions in zip(clusters, layout(layer, topology, clusters).numpy(), strict=True):
+        assert pdist(positions).max() == pytest.approx(pdist(cluster).max(), rel=0.1)
 
 
 def test_repeated_rows_get_a_place_each():

@@ -81,6 +81,9 @@ def map_charts(layer: AtlasAutoencoder, topology: Topology) -> ChartMap:
     graph = chart_graph(layer, topology)
     neighbours = adjacency(layer.n_charts, graph.edges)
     radii = _chart_radii(layer, graph)
+    # Nearly all of a chart's rows lie this near its centre. The charts of a round cluster sit close together,
+    # so there the radii alone would leave out its rim.
+    reaches = np.maximum(2 * radii, 3 * _code_deviations(layer))
     positions = np.zeros((layer.n_charts, 2))
     slopes = np.zeros((layer.n_charts, 2, layer.dim))
     half_sizes = np.zeros((graph.pieces.max() + 1, 2))
@@ -90,9 +93,8 @@ def map_charts(layer: AtlasAutoencoder, topology: Topology) -> ChartMap:
         points = _chart_points(layer, charts, graph.centres[charts], radii[charts])
         positions[charts], slopes[charts] = _map_piece(points, neighbours[charts][:, charts])
 
-        # Nearly all of a chart's rows lie within twice its radius.
-        lowest = (positions[charts] - 2 * radii[charts, None]).min(0)
-        highest = (positions[charts] + 2 * radii[charts, None]).max(0)
+        lowest = (positions[charts] - reaches[charts, None]).min(0)
+        highest = (positions[charts] + reaches[charts, None]).max(0)
         positions[charts] -= (lowest + highest) / 2
         half_sizes[piece] = (highest - lowest) / 2
     return ChartMap(graph, positions, slopes, half_sizes)
@@ -129,10 +131,14 @@ def _chart_radii(layer: AtlasAutoencoder, graph: ChartGraph) -> Floats:
     lengths = edge_lengths(graph.centres, graph.edges)
     is_apart = lengths > 0
     np.minimum.at(to_nearest, graph.edges[is_apart], lengths[is_apart, None])
-    # A chart with no neighbour has only its codes to go by. They are centred four deviations from zero.
-    from_codes = layer.code_origin.amax(1).cpu().double().numpy() / 4
-    radii = np.where(np.isfinite(to_nearest), to_nearest / 3, from_codes)
+    # A chart with no neighbour has only its codes to go by.
+    radii = np.where(np.isfinite(to_nearest), to_nearest / 3, _code_deviations(layer))
     return np.where(radii > 0, radii, 1.0)  # a chart that holds one repeated row has no size of its own
+
+
+def _code_deviations(layer: AtlasAutoencoder) -> Floats:
+    """[m]: the standard deviation of each chart's widest code. Codes are centred four of those from zero."""
+    return layer.code_origin.amax(1).cpu().double().numpy() / 4
 
 
 def _chart_points(layer: AtlasAutoencoder, charts: Integers, centres: Floats, radii: Floats) -> Floats:
