@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.topology.shapes import SHAPES, cloud
-from fastatlas import orientable, read_topology
-from tests.analysis.helpers import atlas, shape_atlas
+from fastatlas import fit, orientable, read_topology
+from tests.analysis.helpers import atlas, ring, shape_atlas
 
 TRUTH = {
     "cylinder": True,
@@ -119,6 +119,21 @@ def test_planes_in_a_solid_cloud_say_nothing():
 def test_no_curve_is_called_twisted(name):
     answer = orientable(*shape_atlas(name, 40)[:2])
     assert answer is True or (answer is None and name in ("figure-eight", "crossing circles"))
+
+
+def test_rows_in_a_plane_are_orientable_however_few_their_charts():
+    rng = np.random.default_rng(0)
+    rows = ring(rng.uniform(0, 2 * np.pi, 200)) + rng.normal(0, 0.02, (200, 2))
+    result = fit(rows, steps=0, progress=False)
+    assert orientable(result.layer, result.topology) is True
+
+
+def test_a_twisted_strip_that_is_narrow_enough_to_pass_for_a_curve_is_not_called_orientable():
+    turn, across = np.random.default_rng(0).uniform((0, -0.1), (2 * np.pi, 0.1), (2000, 2)).T
+    radius = 1 + across * np.cos(turn / 2)
+    rows = np.column_stack([radius[:, None] * ring(turn), across * np.sin(turn / 2)])
+    result = fit(rows, steps=0, progress=False)
+    assert orientable(result.layer, result.topology) is not True
 
 
 def test_doubtful_topologies():

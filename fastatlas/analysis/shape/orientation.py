@@ -42,6 +42,8 @@ def orientable(layer: AtlasAutoencoder, topology: Topology) -> bool | None:
         True
     """
     check_pair(layer, topology)
+    if layer.dim <= 2:
+        return True  # nothing that lies in a plane has room for a twist
     n_paths = int(np.square(np.bincount(topology.nerve.edges.ravel())).sum())
     if n_paths > MAX_PATHS:
         raise ValueError(
