@@ -131,7 +131,7 @@ def save(
         save_for_rows(folder.ROW_PIECES, pieces(layer, topology, rows).numpy())
         save_for_rows(folder.ROW_LAYOUT, layout(layer, topology, rows).numpy())
         plots.layout(layer, rows, topology, outliers=outliers).savefig(out / folder.LAYOUT_PICTURE)
-    if summary["loops"]:
+    if topology.betti[1]:
         with _optional("angles"):
             angles = circular_coordinates(layer, topology, rows, uniform=uniform_angles)
             save_for_rows(folder.ROW_ANGLES, angles.numpy())

@@ -134,6 +134,12 @@ def test_too_many_loops_for_angles_do_not_cost_the_fit(tmp_path, monkeypatch):
     assert (tmp_path / "summary.json").exists() and not list(tmp_path.glob("*angles*"))
 
 
+def test_a_loop_that_the_layer_cannot_show_gets_a_note_in_place_of_angles(tmp_path):
+    result = fit(tmp_path, "--n-charts", 2, "--out", tmp_path)
+    assert "(1, 1, 0)" in result.stdout and "Note: no angles: the layer must show" in result.stderr
+    assert "topology.warnings" not in result.stderr  # which a shell does not have
+
+
 def test_results_are_replaced_only_on_request(tmp_path, monkeypatch):
     monkeypatch.setattr(results, "save", lambda *args: (args[-1] / "summary.json").write_text("new"))
     (tmp_path / "summary.json").write_text("old")

@@ -91,8 +91,8 @@ def _check_loops(topology: Topology) -> None:
     n_shown = int(((births > topology.relative_tau) & (deaths <= topology.relative_tau)).sum())
     if topology.betti[1] and n_shown != topology.betti[1]:
         raise ValueError(
-            f"the layer must show the data's {topology.betti[1]} loops to give their angles, got one whose "
-            f"nerve has {n_shown}. See topology.warnings"
+            f"the layer must show the data's loops to give their angles, got one whose nerve has {n_shown} "
+            f"where the data has {topology.betti[1]}. The fit's warnings say why"
         )
     _, n_loops = topology.nerve.betti() if topology.betti[1] else (0, 0)
     if n_loops == 0:
