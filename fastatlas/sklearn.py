@@ -49,6 +49,7 @@ class Atlas(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Bas
         reliable_: whether the fit found no reason to doubt them. If it did, see `result_.topology.warnings`.
         chart_dim_: the dimension that was given or chosen.
         labels_: the piece of each fitted row. Outliers have one too, and `result_.outliers` lists them.
+            If the fit is not reliable, the number of pieces here can differ from that in `betti_`.
         result_: the `FitResult`, which holds the layer and its topology.
         n_features_in_: the number of columns.
         feature_names_in_: the columns' names, if the fitted rows had names.

@@ -49,7 +49,8 @@ def layout(
     """
     rows = sample_rows(layer, data, outliers)
     positions = analysis.layout(layer, topology, rows).numpy()
-    pieces = row_pieces(layer, chart_graph(layer, topology), rows).numpy()
+    graph = chart_graph(layer, topology)
+    pieces = row_pieces(layer, graph, rows).numpy()
     shown_pieces = np.unique(pieces)
 
     width, height = np.ptp(positions, axis=0)
@@ -62,10 +63,14 @@ def layout(
 
     if len(shown_pieces) > 1:
         colours = np.take(_style.CHART_COLOURS, pieces, mode="wrap")
-        _subtitle(axes, "coloured by piece")
+        subtitle = "coloured by piece"
     else:
         colours = _style.chart_colours(layer.n_charts, topology.nerve.edges)[main_charts(layer, rows)]
-        _subtitle(axes, "coloured by chart")
+        subtitle = "coloured by chart"
+    n_pieces = int(graph.pieces.max()) + 1
+    if n_pieces != topology.betti[0]:
+        subtitle += f"; the map follows the layer, whose charts form {n_pieces} piece{'s' * (n_pieces != 1)}"
+    _subtitle(axes, subtitle)
     axes.scatter(positions[:, 0], positions[:, 1], c=colours, s=_dot_size(len(rows)), linewidths=0)
 
     if 1 < len(shown_pieces) <= _MAX_LABELLED_PIECES:

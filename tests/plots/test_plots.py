@@ -1,3 +1,4 @@
+import dataclasses
 import io
 
 import matplotlib
@@ -75,6 +76,14 @@ def test_the_map_is_drawn_with_a_colour_and_a_label_for_each_piece():
     first, second = (np.unique(part, axis=0) for part in np.split(dots.get_facecolors(), [len(CIRCLE) - 1]))
     assert len(first) == len(second) == 1 and (first != second).any()
     assert [label.get_text() for label in axes.texts] == ["piece 0", "piece 1"]
+
+
+def test_the_map_says_when_its_pieces_are_not_those_of_its_title():
+    rows = np.vstack([CIRCLE, CIRCLE + 5])
+    layer, topology = atlas(rows, 30, 1)
+    assert plots.layout(layer, rows, topology).axes[0].get_title() == "coloured by piece"
+    of_the_covers = dataclasses.replace(topology, betti=(1, 2, 0))  # as when `fit` finds no gate to show it
+    assert "charts form 2 pieces" in plots.layout(layer, rows, of_the_covers).axes[0].get_title()
 
 
 def test_each_loop_is_seen_face_on_with_only_its_own_rows():

@@ -16,6 +16,9 @@ def pieces(layer: AtlasAutoencoder, topology: Topology, x: Rows) -> Tensor:
     A row lies in the piece of the chart that has its largest weight. So every row gets a piece, even one that
     the layer never saw, or an outlier. `FitResult.outliers` says which fitted rows were outliers.
 
+    The pieces are those of the layer's nerve. If `fit` warns that no gate shows its answer, there can be more
+    or fewer of them than `topology.betti` says.
+
     Args:
         layer: a fitted layer.
         topology: what was read from that layer, such as `FitResult.topology`.
