@@ -37,8 +37,9 @@ def describe(
 ) -> Description:
     """Say what each of the layer's charts and features stands for, from one pass over `cache`.
 
-    Its memory is bounded by the numbers of charts, features and distinct tokens, however long the cache is.
-    For m charts, it holds one overlap matrix of 8 m^2 bytes.
+    Its memory does not depend on the cache's length. It holds one shard, a fixed number of counts and
+    examples, some more for each chart and feature, and a count for each distinct token. For m charts, it also
+    holds one overlap matrix of 8 m^2 bytes.
 
     Args:
         layer: a trained layer. It is not changed.

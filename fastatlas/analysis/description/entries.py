@@ -74,8 +74,9 @@ class TokenInChart(NamedTuple):
     Attributes:
         token: the token's label.
         chart: the chart's number.
-        n_rows: how many such rows there are. Over a long cache, it can be too low by 3% of `n_token_rows`,
-            or, for one of the chart's commonest tokens, by 1% of the chart's rows.
+        n_rows: how many such rows there are. Over a long cache, it can be too low by 3% of `n_token_rows`
+            plus four in a million of the cache's rows. For one of the chart's commonest tokens, it is within
+            1% of the chart's rows.
         n_token_rows: how many rows the token has in all charts together.
         examples: up to three random ones of the `n_rows`, and fewer in a layer of over 1,365 charts.
     """

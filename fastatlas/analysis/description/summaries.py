@@ -177,7 +177,9 @@ class TokenSummary:
     def __init__(self, n_charts: int) -> None:
         self._n_examples = _n_quoted(n_charts * _N_TOKENS, least=1, most=3)
         self._by_chart = Commonest(_COUNTERS, self._n_examples)
-        self._by_token = Commonest(_COUNTERS_FOR_A_TOKEN, self._n_examples)
+        # A vocabulary is too large for every token to fill its counters. With several times as many as there
+        # are pairs to report, those pairs are counted well.
+        self._by_token = Commonest(_COUNTERS_FOR_A_TOKEN, self._n_examples, total_capacity=4 * _QUOTED_ROWS)
         self._counts: collections.Counter[int] = collections.Counter()
 
     def add(self, charts: Integers, rows: Records) -> None:

@@ -98,11 +98,14 @@ class Commonest:
     A count is exact until the group has met more distinct items than that. From then on it can be too low, by
     at most the group's total over `capacity`.
 
+    With `total_capacity`, all groups together keep only that many counters, however many groups there are.
+    Once those are in use, a count can also be too low by the total of all groups over `total_capacity`.
+
     It also keeps up to `n_examples` random records of each item that a group counts.
     """
 
-    def __init__(self, capacity: int, n_examples: int = 0) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: int, n_examples: int = 0, *, total_capacity: int | None = None) -> None:
+        self._capacity, self._total_capacity = capacity, total_capacity
         # A credit decides whether an item stays. A count is how often it was met since it last came in.
         self._keys, self._counts, self._credits = np.zeros((3, 0), dtype=np.int64)
         self._waiting: list[Integers] = []
@@ -142,12 +145,16 @@ class Commonest:
         self._waiting, self._n_waiting = [], 0
 
     def _prune(self) -> None:
-        """Every item of an overfull group loses the credit of the best item that does not fit."""
-        groups, _ = _pairs(self._keys)
-        order, ranks = _ranked(groups, self._credits)
-        first_out = order[ranks == self._capacity]
-        credits = self._credits - look_up(groups[first_out], self._credits[first_out], groups, 0)
-        kept = credits > 0
-        self._keys, self._counts, self._credits = self._keys[kept], self._counts[kept], credits[kept]
+        self._keep_best(_pairs(self._keys)[0], self._capacity)
+        if self._total_capacity is not None:
+            self._keep_best(np.zeros_like(self._keys), self._total_capacity)  # as if all were one group
         if self._n_examples:
             self._examples.keep_only(self._keys)
+
+    def _keep_best(self, groups: Integers, capacity: int) -> None:
+        """Each group keeps its `capacity` best items, which lose the credit of the best that does not fit."""
+        order, ranks = _ranked(groups, self._credits)
+        first_out = order[ranks == capacity]
+        credits = self._credits - look_up(groups[first_out], self._credits[first_out], groups, 0)
+        kept = np.sort(order[ranks < capacity])
+        self._keys, self._counts, self._credits = self._keys[kept], self._counts[kept], credits[kept]

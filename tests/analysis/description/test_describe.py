@@ -14,7 +14,7 @@ from scipy.spatial.distance import pdist
 from torch import nn
 
 from fastatlas import AtlasAutoencoder, cache_activations, describe, read_topology
-from fastatlas.analysis.description import tallies
+from fastatlas.analysis.description import summaries, tallies
 from fastatlas.analysis.description.page.positions import map_positions
 from tests.layer.helpers import CHARTS, DIM, formula, make, overlap_of, ring, routing, rows
 
@@ -195,6 +195,24 @@ def test_tallies_keep_their_bounds(seed, capacity, batch):
         assert best_items.of(group)["row"].tolist() == ranked[firsts][:capacity].tolist()
 
 
+@given(st.integers(0, 1000), st.integers(1, 60))
+def test_groups_that_share_their_counters_keep_their_bound(seed, total_capacity):
+    rng = np.random.default_rng(seed)
+    groups, items = rng.zipf(1.5, (2, 2080)) % 999
+    records = np.rec.fromarrays([groups, items], names="group, item")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tallies, "_WAITING", 64)
+        commonest = tallies.Commonest(8, n_examples=1, total_capacity=total_capacity)
+        for part in np.split(records, 32):  # so each part is merged at once
+            commonest.add(part["group"], part["item"], part)
+    found = {(group, item): count for group, top in commonest.top(999).items() for item, count in top}
+    assert len(found) == total_capacity
+    assert all(commonest.examples(*pair).tolist() == [pair] for pair in found)
+    for pair, count in collections.Counter(records.tolist()).items():
+        most_missed = (groups == pair[0]).sum() / 8 + len(records) / total_capacity
+        assert count - most_missed <= found.get(pair, 0) <= count
+
+
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_cache(tmp_path, monkeypatch):
     """Each distinct token takes memory, so even the short cache has them all."""
@@ -208,6 +226,25 @@ def test_memory_does_not_grow_with_the_cache(tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
+
+
+@pytest.mark.slow
+def test_a_longer_cache_takes_only_a_count_for_each_new_token(tmp_path, monkeypatch):
+    """The vocabulary has a real size. The fixed allowances are cut, so that the short cache fills them."""
+    monkeypatch.setattr(tallies, "_WAITING", 4096)
+    monkeypatch.setattr(summaries, "_QUOTED_ROWS", 1024)
+    torch.manual_seed(0)
+    peaks, n_tokens = [], []
+    for n_batches in (4, 4, 80):  # the first run pays for imports
+        batches = torch.randint(50_000, (n_batches, 100, 50))
+        folder = tmp_path / str(len(peaks))
+        cache = cache_activations(Model(50_000), "out", list(batches), folder, shard_bytes=1)
+        tracemalloc.start()
+        describe(make(n_features=16, feature_k=3), cache).save_html(folder / "atlas.html")
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+        n_tokens.append(len(batches.unique()))
+    assert peaks[2] - peaks[1] < 150 * (n_tokens[2] - n_tokens[1])
 
 
 def test_bad_input(cache, tmp_path):
