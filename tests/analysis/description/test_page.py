@@ -1,6 +1,7 @@
 """The page in Chromium, opened from a file, as a reader uses it."""
 
 import collections
+import dataclasses
 import itertools
 import re
 import shutil
@@ -221,6 +222,28 @@ def test_back_and_a_copied_address_give_the_same_chart_search_and_axes(atlas, pa
     page.goto("about:blank")
     page.goto(address)
     check()
+
+
+def test_forward_and_a_reload_keep_the_place_in_a_view(atlas, page):
+    visit(page, atlas.url, "An atlas")
+    page.keyboard.type("/chart 0\n")
+    expect(page.locator("h1")).to_contain_text("Chart 0")
+    page.evaluate("new Promise((done) => { onscrollend = () => done(); scrollTo(0, 500); })")
+    page.go_back()
+    expect(page.locator("h1")).to_contain_text("Search")
+    for step in (page.go_forward, page.reload):
+        step()
+        expect(page.locator("h1")).to_contain_text("Chart 0")
+        assert page.evaluate("scrollY") == 500
+
+
+def test_a_search_finds_a_token_that_is_too_rare_to_be_counted(atlas, page, tmp_path):
+    """A long cache has more tokens than the page counts, and the features and samples still show some."""
+    counted = tuple(pair for pair in atlas.description.tokens if pair.token != " class")
+    visit(page, saved(dataclasses.replace(atlas.description, tokens=counted), tmp_path), "An atlas")
+    page.get_by_role("searchbox").fill("class")
+    expect(page.locator("mark").first).to_have_text("class")
+    expect(page.locator("main")).to_contain_text("It is not among the tokens that this page counts")
 
 
 def test_an_address_that_names_nothing_says_so(atlas, page):

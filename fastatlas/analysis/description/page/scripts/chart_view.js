@@ -3,7 +3,7 @@
 function chartView(chart, address) {
   const title = entryHeading(chart);
   if (!chart.nRows) {
-    return [title, paragraph("This chart has no rows: each row of the cache weighs another chart more.")];
+    return [title, paragraph("This chart has no rows: every row gives more weight to another chart.")];
   }
   const share = percent(chart.nRows / atlas.nRows);
   return [

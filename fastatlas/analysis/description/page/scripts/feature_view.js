@@ -43,7 +43,7 @@ function commonestTokens(feature) {
   if (!feature.commonest.length) return null;
   const item = ([label, count]) =>
     html("span", {}, tokenLink(tokens[label]), ` ${percent(count / feature.nRows)}\u2003`);
-  const explanation = "Each token's share of the rows that it is active on, however weakly.";
+  const explanation = "Each token's share of the rows on which this feature is active, however weakly.";
   return section(
     "Commonest tokens",
     explanation,

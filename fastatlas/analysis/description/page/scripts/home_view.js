@@ -41,7 +41,7 @@ function glossary() {
     ["Row", hasTokens ? "The model's activation vector at one token of text." : "One activation vector."],
     [
       "Chart",
-      "A small autoencoder for one region of the rows. A row belongs to the chart that it weighs most.",
+      "A small autoencoder for one region. A row gives each chart a weight, and belongs to the heaviest.",
     ],
     ["Coordinate", "One of the numbers that say where in a chart a row lies."],
     ["Overlap", "How much weight two charts get from the same rows. The graph of overlaps is the nerve."],
@@ -49,7 +49,10 @@ function glossary() {
       "Feature",
       "A direction that is active on a few rows, and adds what the charts miss.",
     ],
-    atlas.hasTokenizer && ["Token", `A word or a piece of one. ${SPACE_SIGN} stands for a space.`],
+    atlas.hasTokenizer && [
+      "Token",
+      `A word or a piece of one. ${SPACE_SIGN} is a space, ↵ or \\n a line break, and \\xe2 a part of a character.`,
+    ],
   ];
   const entries = terms
     .filter(Boolean)

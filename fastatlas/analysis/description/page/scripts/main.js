@@ -35,7 +35,7 @@ function show() {
   window.scrollTo(0, history.state?.scrolled ?? 0);
 }
 
-/** So that Back returns to the same place in a view. */
+/** So that Back, Forward and a reload return to the same place in a view. */
 function rememberScroll() {
   history.replaceState({ scrolled: window.scrollY }, "");
 }
@@ -82,6 +82,7 @@ searchBox.addEventListener("input", search);
 document.addEventListener("keydown", focusSearch);
 document.addEventListener("keydown", moveAmongResults);
 document.addEventListener("click", (event) => event.target.closest("a") && rememberScroll());
+document.addEventListener("scrollend", rememberScroll); // not in every browser, and late for a quick click
 window.addEventListener("hashchange", () => {
   show();
   viewElement.querySelector("h1").focus({ preventScroll: true });

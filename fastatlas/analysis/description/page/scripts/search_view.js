@@ -9,7 +9,7 @@ function searchView(query) {
   if (named?.saysKind) return [title, namedResult(named)];
 
   const { whole, longer, wanted, byToken, byText, byFeature } = find(query);
-  const textSearched = "No token matches, so the examples' text was searched.";
+  const textSearched = "It is not among the tokens that this page counts, so the examples' text was searched.";
   const results = [
     named?.entry && namedResult(named),
     resultSection("Charts that hold it", tokensSearched(whole, wanted), byToken, tokenMatch),
@@ -27,7 +27,7 @@ function searchView(query) {
 
 function nothingFound() {
   if (!hasTokens) return "These rows have no tokens. Search for a chart by its number, as in “chart 0”.";
-  return "Nothing matches: no token on this page contains it, and no example quotes it.";
+  return "Nothing matches: no token that this page counts contains it, and no example quotes it.";
 }
 
 function tokensSearched(whole, wanted) {
