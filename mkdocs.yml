@@ -1,5 +1,6 @@
 site_name: fastatlas
 strict: true
+use_directory_urls: false  # so that the links of a built site also work from file://
 exclude_docs: "*.py*"
 
 theme:
