@@ -62,7 +62,9 @@ def describe(
     labels = TokenLabels(tokenizer)
     charts = ChartSummary(layer.n_charts, layer.chart_dim)
     tokens = TokenSummary(layer.n_charts)
-    features = FeatureSummary(layer.n_features) if layer.n_features else None
+    features = (
+        FeatureSummary(layer.n_features, layer.feature_k) if layer.n_features and layer.feature_k else None
+    )
     tracker = OverlapTracker(layer.n_charts, backend=layer.backend, device=layer.scale.device)
 
     with inspecting(layer):
@@ -92,7 +94,12 @@ def describe(
     return Description(
         module_name=cache.module_name,
         n_rows=cache.n_rows,
-        charts=charts.entries(texts, tokens.commonest_in_charts(), _neighbours(tracker)),
+        charts=charts.entries(
+            texts,
+            tokens=tokens.commonest_in_charts(),
+            features=features.commonest_in_charts() if features else {},
+            neighbours=_neighbours(tracker),
+        ),
         features=features.entries(texts, cache.n_rows) if features else (),
         tokens=tokens.entries(texts, pairs),
         model_name=_name_of(tokenizer) if model_name is None else model_name,

@@ -19,15 +19,17 @@ from fastatlas.analysis.description.texts import Texts
 from fastatlas.topology.persistence import Integers
 
 N_NEIGHBOURS = 8
-_N_TOKENS = 16
+_N_TOKENS = _N_FEATURES = 16
 _N_EXAMPLES = 6
 _N_CANDIDATES = 2 * _N_EXAMPLES  # repeated text gives the same example again
 # A count can be too low by its group's total over this many. More take more memory, for every group.
 _COUNTERS, _COUNTERS_FOR_A_TOKEN = 100, 34
+_COUNTERS_FOR_FEATURES = 20  # in each chart, for each feature that a row can have
 # The rows that all charts, or all features, quote together for one purpose. More make a larger page.
 _QUOTED_ROWS = 1 << 16
 
 Neighbours = Sequence[tuple[int, float]]
+Counts = dict[int, list[tuple[int, int]]]  # for each group, its commonest items as (item, count)
 
 
 def as_records(**columns: NDArray[Any]) -> Records:
@@ -77,6 +79,7 @@ class _Summary:
         examples: Sequence[Example],
         strongest: Sequence[tuple[str, Example]],
         neighbours: Neighbours,
+        features: Sequence[tuple[int, int]],
     ) -> Entry:
         n_rows, sample = int(self._counts[index]), self._sample.of(index)
         return Entry(
@@ -87,6 +90,7 @@ class _Summary:
             examples=tuple(examples),
             strongest=tuple(strongest),
             neighbours=tuple(neighbours),
+            features=tuple((feature, count / n_rows) for feature, count in features),
             ranges=np.stack([self._lowest[index], self._highest[index]], axis=1),
             sample=tuple(map(texts.example, sample)),
             coordinates=sample["coordinates"].copy(),
@@ -105,7 +109,7 @@ class ChartSummary(_Summary):
         self._add(charts, rows, -rows["value"], coordinates)
 
     def entries(
-        self, texts: Texts, tokens: dict[int, list[tuple[int, int]]], neighbours: Sequence[Neighbours]
+        self, texts: Texts, *, tokens: Counts, features: Counts, neighbours: Sequence[Neighbours]
     ) -> tuple[Entry, ...]:
         n_cached_rows = int(self._counts.sum())
         entries = []
@@ -120,6 +124,7 @@ class ChartSummary(_Summary):
                 examples=sorted(examples, key=lambda example: example.value),
                 strongest=(),
                 neighbours=neighbours[chart],
+                features=features.get(chart, ()),
             )
             entries.append(entry)
         return tuple(entries)
@@ -128,17 +133,24 @@ class ChartSummary(_Summary):
 class FeatureSummary(_Summary):
     """A row belongs to every feature that is active on it, and its `value` is that feature's."""
 
-    def __init__(self, n_features: int) -> None:
+    def __init__(self, n_features: int, feature_k: int) -> None:
         n_sampled = _n_quoted(n_features, least=4, most=24)
         n_best_tokens = _n_quoted(n_features, least=4, most=_N_TOKENS)
         super().__init__(n_features, 1, n_sampled=n_sampled, n_best_tokens=n_best_tokens)
         self._tokens, self._charts = Commonest(_COUNTERS), Commonest(_COUNTERS)
+        # A feature that is common in a small chart may have most of its rows in other charts.
+        self._by_chart = Commonest(_COUNTERS_FOR_FEATURES * feature_k)
 
     def add(self, features: Integers, rows: Records, charts: Integers) -> None:
         self._add(features, rows, rows["value"], rows["value"][:, None])
         self._charts.add(features, charts, rows)
+        self._by_chart.add(charts, features, rows)
         has_token = rows["token"] >= 0
         self._tokens.add(features[has_token], rows["token"][has_token], rows[has_token])
+
+    def commonest_in_charts(self) -> Counts:
+        """For each chart, the features that are active on most of its rows."""
+        return self._by_chart.top(_N_FEATURES)
 
     def entries(self, texts: Texts, n_cached_rows: int) -> tuple[Entry, ...]:
         tokens, charts = self._tokens.top(_N_TOKENS), self._charts.top(N_NEIGHBOURS)
@@ -153,6 +165,7 @@ class FeatureSummary(_Summary):
                 examples=texts.distinct_examples(self._best.of(feature), _N_EXAMPLES),
                 strongest=[(texts.label(int(row["token"])), texts.example(row)) for row in strongest],
                 neighbours=[(chart, count / n_rows) for chart, count in charts.get(feature, ())],
+                features=(),
             )
             entries.append(entry)
         return tuple(entries)
@@ -189,7 +202,7 @@ class TokenSummary:
         self._by_token.add(rows["token"], charts, rows)
         self._counts.update(rows["token"].tolist())
 
-    def commonest_in_charts(self) -> dict[int, list[tuple[int, int]]]:
+    def commonest_in_charts(self) -> Counts:
         """For each chart, its commonest tokens as (id, count)."""
         return self._by_chart.top(_N_TOKENS)
 

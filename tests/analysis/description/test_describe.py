@@ -117,6 +117,18 @@ def test_features_match_a_plain_count(cache):
         assert dict(entry.neighbours) == {chart: n / entry.n_rows for chart, n in homes.items()}
 
 
+@torch.no_grad()
+def test_a_charts_features_match_a_plain_count(cache):
+    layer = make(n_features=64, feature_k=8)
+    values, indices = layer.features(X)
+    active, main = torch.zeros(len(X), 64).scatter(1, indices, values) > 0, layer.route(X).main
+    for chart in describe(layer, cache).charts:
+        counts = active[main == chart.index].sum(0).tolist()
+        shares = {feature: count / chart.n_rows for feature, count in enumerate(counts) if count}
+        assert dict(chart.features).items() <= shares.items()
+        assert [share for _, share in chart.features] == sorted(shares.values(), reverse=True)[:16]
+
+
 def test_tokens_match_a_plain_count(cache):
     layer = make()
     main = formula(layer, X)[1].argmax(1)

@@ -304,6 +304,23 @@ def test_a_feature_has_its_true_range_and_is_listed_by_its_strongest_token(atlas
     expect(row.locator(".token").first).to_have_text(atlas.words[column.argmax()].replace(" ", "·"))
 
 
+@torch.no_grad()
+def test_a_small_chart_lists_the_features_that_are_active_on_most_of_its_rows(atlas, page, tmp_path):
+    """With so many charts, most of each feature's rows lie in others."""
+    torch.manual_seed(0)
+    layer = AtlasAutoencoder(DIM, 64, 2, n_features=FEATURES, feature_k=4)
+    layer.initialize(atlas.rows)
+    description = describe(layer, atlas.cache)
+    chart = min((chart for chart in description.charts if chart.n_rows > 10), key=lambda chart: chart.n_rows)
+    values, indices = layer.features(atlas.rows[layer.route(atlas.rows).main == chart.index])
+    counts = collections.Counter(indices[values > 0].tolist())
+
+    visit(page, f"{saved(description, tmp_path)}#chart-{chart.index}", f"Chart {chart.index}")
+    names = section(page, "Features").locator("td a").all_inner_texts()
+    listed = [counts[int(name.removeprefix("Feature "))] for name in names]
+    assert listed == sorted(counts.values(), reverse=True)[:6]
+
+
 def test_tokens_stay_text(atlas, page):
     visit(page, atlas.url, "An atlas")
     for shown in [*MARKUP, "↵"]:

@@ -65,6 +65,7 @@ def _chart(chart: Entry, position: list[float] | None, tables: _Tables) -> dict[
         "nRows": chart.n_rows,
         "position": position,
         "neighbours": [(other, _rounded(overlap)) for other, overlap in chart.neighbours],
+        "features": [(feature, _rounded(share)) for feature, share in chart.features],
         # A chart that has tokens is shown by the examples of each.
         "examples": [] if chart.tokens else [tables.valued_quote(example) for example in chart.examples],
         "sampleQuotes": [tables.quote(example) for example in chart.sample],

@@ -54,13 +54,8 @@ function chartOverlaps(chart) {
 }
 
 function chartFeatures(chart) {
-  const found = features.flatMap((feature) => {
-    const share = feature.charts.find((place) => place.chart === chart)?.share;
-    return share ? [{ entry: feature, share: (share * feature.nRows) / chart.nRows }] : [];
-  });
-  if (!found.length) return null;
-  const items = descending(found, ({ share }) => share);
-  const explanation =
-    "Of the features that are common in this chart, those active on most of its rows come first.";
+  if (!chart.features.length) return null;
+  const items = chart.features.map(([feature, share]) => ({ entry: features[feature], share }));
+  const explanation = "The features that are active on most of this chart's rows.";
   return section("Features", explanation, entryTable("feature", "Share of this chart", items, 6, shareCell));
 }

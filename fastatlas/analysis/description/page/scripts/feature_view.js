@@ -53,6 +53,6 @@ function commonestTokens(feature) {
 
 function featureCharts(feature) {
   const items = feature.charts.map(({ chart, share }) => ({ entry: chart, share }));
-  const list = entryTable("chart", "Share of its rows", items, 8, shareCell);
+  const list = entryTable("chart", "Share of this feature", items, 8, shareCell);
   return section("Charts", "The charts that hold most of the rows that it is active on.", list);
 }
