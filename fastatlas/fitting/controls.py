@@ -9,9 +9,10 @@ from fastatlas.fitting.ladder import USUAL_ROWS, Ladder
 from fastatlas.fitting.region import SAMPLE_ROWS, Region
 from fastatlas.fitting.survey import Survey
 from fastatlas.fitting.votes import BELIEVED, DOUBTED, is_closed, support, winner
-from fastatlas.geometry.dimension import sparse_part_is_thick
+from fastatlas.geometry.dimension import CLEAN, sparse_part_is_thick
 from fastatlas.geometry.independence import columns_depend
 from fastatlas.geometry.slices import has_hollow_slices
+from fastatlas.geometry.tails import has_tails
 
 _SLICES_PER_LOOP = 8
 _COVERS_OF_HALF = 3
@@ -28,6 +29,7 @@ def failed_controls(survey: Survey, ladder: Ladder, rng: np.random.Generator) ->
     yield from _look_at_sparse_rows(survey)
     yield from _halve_rows(survey, ladder, rng)
     yield from _rescale_columns(survey, rng)
+    yield from _look_for_tails(survey, ladder, rng)
 
 
 def _shuffle_columns(survey: Survey, rng: np.random.Generator) -> Iterator[str]:
@@ -73,11 +75,12 @@ def _halve_rows(survey: Survey, ladder: Ladder, rng: np.random.Generator) -> Ite
         return
     points = survey.region.points[:USUAL_ROWS]
     votes = Ladder(points[: len(points) // 2]).votes(sizes, rng)
-    with_more_loops = [vote for vote in votes if vote.betti[1] > survey.betti[1]]
-    if sum(vote.clarity for vote in with_more_loops) >= DOUBTED:
+    pieces, loops, _ = survey.betti
+    bridging = [vote for vote in votes if vote.betti[0] < pieces or vote.betti[1] > loops]
+    if sum(vote.clarity for vote in bridging) >= DOUBTED:
         yield (
             f"The curve has a gap that is only a few row spacings wide. With it the shape is {survey.betti}, "
-            f"and without it {winner(with_more_loops)}. More rows would show whether the gap is chance."
+            f"and without it {winner(bridging)}. More rows would show whether the gap is chance."
         )
 
 
@@ -110,6 +113,16 @@ def _rescale_columns(survey: Survey, rng: np.random.Generator) -> Iterator[str]:
             f"The columns' units decide the answer: it is {survey.betti} as they are, and {betti} with each "
             f"divided by its standard deviation. Column {int(spreads.argmax())} (from 0) spreads most. If "
             "the units differ, rescale the columns."
+        )
+
+
+def _look_for_tails(survey: Survey, ladder: Ladder, rng: np.random.Generator) -> Iterator[str]:
+    """Noise that joins two arcs in two places makes a loop, from which the rest of each arc stands out."""
+    is_noisy_curve = survey.region.thickness.around(1) >= CLEAN and survey.dimension() == 1
+    if survey.betti == (1, 1, 0) and is_noisy_curve and has_tails(ladder.resample(ladder.sizes[0], rng)):
+        yield (
+            "The loop has tails, so the rows are no closed curve. Noise can make such a loop, by joining "
+            "parts that are close. Less noise would settle it."
         )
 
 

@@ -44,7 +44,7 @@ class Dataset:
         training: the sample's other inliers.
         overlap_rows: inliers of both kinds, enough to estimate W from.
         regions: some tens of thousands of inliers in the frame, split where their neighbour graph is split.
-        n_distinct: how many rows differ, among some tens of thousands.
+        n_distinct: how many rows differ, among some tens of thousands. None unless most of those are copies.
         lacks_digits: whether the rows came so rounded that they hardly differ.
         needs_float64: whether the rows lie so far from the origin that float32 cannot tell them apart.
         outliers: those of all the data, once `all_inliers` has been read.
@@ -94,7 +94,8 @@ class Dataset:
     def _find_inliers_and_regions(self, rows: Tensor) -> Tensor:
         """Set the support, `n_distinct` and `regions`. Returns which of `rows` [n, D] are inliers."""
         labels = label_copies(self.in_frame(rows[:_COVERED_ROWS]))
-        self.n_distinct = int(labels.max()) + 1
+        n_distinct = int(labels.max()) + 1
+        self.n_distinct = n_distinct if n_distinct < len(labels) / 2 else None
         distinct = torch.from_numpy(without_copies(labels)).to(self.device)
         neighbours = find_neighbours(self.in_frame(rows[distinct[:_SUPPORT_ROWS]]), MANY_NEIGHBOURS)
 

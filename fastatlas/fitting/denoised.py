@@ -16,12 +16,12 @@ from fastatlas.fitting.region import SAMPLE_ROWS, Region
 from fastatlas.fitting.votes import Vote, is_closed
 from fastatlas.geometry import Cover
 from fastatlas.geometry.denoising import fit_gaussians, flatten
+from fastatlas.geometry.dimension import CLEAN
 from fastatlas.geometry.graph_charts import assign_charts, chart_means, neighbour_graph
 from fastatlas.geometry.kmeans import usual_temperature
 from fastatlas.geometry.neighbours import find_neighbours
 
 _LEAST_ROWS = 200  # fewer cannot be averaged without losing the shape
-_LEAST_THICKNESS = 0.1  # thinner rows have no noise to take off
 # Around a curve, and around a surface. Thicker rows are a solid, whose rim can pass for a closed shape.
 _MOST_THICKNESS = {1: 0.8, 2: 0.6}
 _RESAMPLE_SHARE = 0.95
@@ -30,8 +30,8 @@ _RELATIVE_SIZES = ((0.85, 1.15), (0.9, 1.2), (0.95, 1.25), (1.0, 1.3))
 # On a surface, each neighbourhood that is just wider than the noise gets this many charts.
 _CHARTS_PER_NEIGHBOURHOOD = 11.5
 _LEAST_ROWS_PER_CHART, _MOST_CHARTS = 7, 180  # more charts would starve, or take long to read
-# The gate's temperature, in usual temperatures. A softer gate lets more rows
-# speak for each overlap, and blurs small holes.
+# The gate's temperature, in usual temperatures. A softer gate lets more rows speak for each overlap, and
+# blurs small holes.
 _SOFTNESS = 12.0
 _CLARITY = 0.5  # what a closed answer counts for. Three such covers are then believed, and five are reliable
 SURE_COVERS = 5
@@ -43,7 +43,7 @@ _MOST_MISSES = (6, 8, 10, 4, 4, 3, 0)
 def dim_to_denoise(region: Region) -> int | None:
     """1 or 2, whichever the rows are thinner around. None if they are too clean, too thick or too few."""
     dim = min(range(1, min(region.points.shape[1], 3)), key=region.thickness.around, default=1)
-    is_suited = _LEAST_THICKNESS <= region.thickness.around(dim) < _MOST_THICKNESS[dim]
+    is_suited = CLEAN <= region.thickness.around(dim) < _MOST_THICKNESS[dim]
     return dim if is_suited and len(region.points) >= _LEAST_ROWS else None
 
 

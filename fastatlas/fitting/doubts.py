@@ -3,6 +3,7 @@
 Those here come from the votes, and from the rows' number and thickness. `controls.py` has the others.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from fastatlas.fitting.controls import failed_controls
 from fastatlas.fitting.dataset import Dataset
 from fastatlas.fitting.ladder import Ladder
-from fastatlas.fitting.survey import Survey
+from fastatlas.fitting.survey import Survey, total_betti
 from fastatlas.fitting.votes import BELIEVED, DOUBTED, is_closed, support
 from fastatlas.geometry.copies import LEAST_DISTINCT_ROWS
 from fastatlas.topology.persistence import Betti
@@ -20,7 +21,8 @@ _SURE_MARGIN = 1.5
 # A coarse cover can pinch a tube shut, and a fine one can tear a surface. Either gives features that no
 # closed curve or surface has, so such an answer needs a larger margin.
 _SURE_MARGIN_IF_NOT_CLOSED = 3.0
-# With fewer distinct rows a hole can hide between them: on a surface, a curve, and an evenly spaced curve.
+# What a piece needs of distinct rows: on a surface, on a curve, and evenly spaced on a curve. Among fewer, a
+# hole can hide, and chance can open a gap.
 _SURFACE_ROWS, _CURVE_ROWS, _EVEN_CURVE_ROWS = 800, 100, 50
 _MOST_DOUBTS = 8  # then the other regions are not checked, since nobody would read on
 
@@ -29,26 +31,41 @@ def find_doubts(
     surveys: Sequence[Survey], dataset: Dataset, chart_dim: int | None, rng: np.random.Generator
 ) -> list[str]:
     """The doubts about the answer of `surveys`, one for each region. `chart_dim` is the user's, if given."""
-    doubts = list(_about_the_rows(surveys, dataset, chart_dim))
-    prefix = "In one piece of the data: " if len(surveys) > 1 else ""
+    doubts = [*_about_the_rows(dataset), *_too_few_rows(surveys, chart_dim)]
+    raised_by: dict[str, list[Survey]] = defaultdict(list)  # several regions may raise the same doubt
     for survey in surveys:
-        doubts += [prefix + doubt for doubt in _about_a_region(survey, chart_dim, rng)]
-        if len(set(doubts)) >= _MOST_DOUBTS:
+        for doubt in _about_a_region(survey, chart_dim, rng):
+            raised_by[doubt].append(survey)
+        if len(raised_by) >= _MOST_DOUBTS:
             break
-    return list(dict.fromkeys(doubts))  # several regions may raise the same one
+    return doubts + [_where(raisers, surveys) + doubt for doubt, raisers in raised_by.items()]
+
+
+def _where(raisers: Sequence[Survey], surveys: Sequence[Survey]) -> str:
+    """The start of a doubt that the `raisers` have, among all the `surveys`."""
+    if len(surveys) == 1:
+        return ""
+    if len(raisers) > 1:
+        return f"In {len(raisers)} of the pieces: "
+    share = len(raisers[0].region.rows) / sum(len(survey.region.rows) for survey in surveys)
+    return f"In the piece that holds {share:.1%} of the rows: "
 
 
 def layer_differs(shown: Betti, answer: Betti, n_charts: int | None, top_k: int | None) -> str:
     """The doubt about a layer whose own W does not show the covers' `answer`. The options are the user's."""
-    options = [name for name, value in (("n_charts", n_charts), ("top_k", top_k)) if value is not None]
-    advice = f"Change {' or '.join(options)}, or leave it unset." if options else "Another seed may find one."
+    if options := [name for name, value in (("n_charts", n_charts), ("top_k", top_k)) if value is not None]:
+        advice = f"Change {' or '.join(options)}, or leave it unset."
+    elif answer[0] > 1:
+        advice = "Fit each piece alone, which gives it a gate at its own scale."
+    else:
+        advice = "More rows make one easier to find."
     return (
         f"The covers give {answer}, but no gate was found that shows it. The layer's own W gives {shown}, "
         f"and the nerve and the barcode are the layer's. {advice}"
     )
 
 
-def _about_the_rows(surveys: Sequence[Survey], dataset: Dataset, chart_dim: int | None) -> Iterator[str]:
+def _about_the_rows(dataset: Dataset) -> Iterator[str]:
     if dataset.lacks_digits:
         yield "The rows differ only in the last digits of float32. Subtract their mean before rounding."
     if dataset.regions.nearly_touch:
@@ -57,22 +74,29 @@ def _about_the_rows(surveys: Sequence[Survey], dataset: Dataset, chart_dim: int 
             "lines of one surface. More rows, spread evenly, would settle it."
         )
 
-    if (chart_dim or max(survey.dimension() for survey in surveys)) > 1:
-        needed = _SURFACE_ROWS
-    elif all(survey.ladder and survey.ladder.is_evenly_spaced for survey in surveys):
-        needed = _EVEN_CURVE_ROWS
-    else:
-        needed = _CURVE_ROWS
-    if dataset.n_distinct < needed:
+
+def _too_few_rows(surveys: Sequence[Survey], chart_dim: int | None) -> Iterator[str]:
+    """A point, such as many copies of one row, needs no more rows if it stands beside something else."""
+    judged = [survey for survey in surveys if not survey.region.is_point] or surveys
+    counts = [(survey.rows_in_smallest_piece, _rows_needed(survey, chart_dim)) for survey in judged]
+    if too_few := [(n_rows, needed) for n_rows, needed in counts if n_rows < needed]:
+        n_rows, needed = min(too_few)
+        piece = "The data" if total_betti(surveys)[0] == 1 else "One piece"
         yield (
-            f"{dataset.n_distinct} distinct rows are too few to be sure of any shape. Use at least {needed}. "
-            "Rows within a ten-thousandth of the data's radius count as one."
+            f"{piece} has too few distinct rows to be sure of its shape: {n_rows}, where it takes {needed}. "
+            "Rows that are nearer than a ten-thousandth of its size count as one."
         )
+
+
+def _rows_needed(survey: Survey, chart_dim: int | None) -> int:
+    if (chart_dim or survey.dimension()) > 1:
+        return _SURFACE_ROWS
+    return _EVEN_CURVE_ROWS if survey.ladder and survey.ladder.is_evenly_spaced else _CURVE_ROWS
 
 
 def _about_a_region(survey: Survey, chart_dim: int | None, rng: np.random.Generator) -> Iterator[str]:
     if survey.ladder is None:
-        if len(survey.region.rows.unique(dim=0)) >= LEAST_DISTINCT_ROWS:
+        if survey.region.n_distinct >= LEAST_DISTINCT_ROWS:
             yield "It is too small beside the rest to show a loop, if it has one. Fit its rows alone."
         return
     yield from _weak_support(survey, survey.ladder)
@@ -83,15 +107,16 @@ def _about_a_region(survey: Survey, chart_dim: int | None, rng: np.random.Genera
 
 def _weak_support(survey: Survey, ladder: Ladder) -> Iterator[str]:
     is_plain = not any(survey.betti[1:]) or is_closed(survey.betti, 1) or is_closed(survey.betti, 2)
+    needed = _SURE_MARGIN if is_plain else _SURE_MARGIN_IF_NOT_CLOSED
     if not survey.votes:
         yield "Every cover is too dense to read. Keep fewer dimensions, as by PCA."
-    elif survey.margin < (_SURE_MARGIN if is_plain else _SURE_MARGIN_IF_NOT_CLOSED):
+    elif survey.margin < needed:
         sums = support(survey.votes)
         rivals = sorted(set(sums) - {survey.betti}, key=lambda betti: (-sums[betti], betti))
         others = f" Others give {' or '.join(map(str, rivals[:2]))}." if rivals else ""
         yield (
-            f"The support for {survey.betti} is weak: it comes from {len(survey.agreeing)} of "
-            f"{len(survey.votes)} covers.{others} {_advice(survey, ladder)}"
+            f"The support for {survey.betti} is weak: its margin is under {needed:g}. It comes from "
+            f"{len(survey.agreeing)} of {len(survey.votes)} covers.{others} {_advice(survey, ladder)}"
         )
 
 
@@ -123,7 +148,8 @@ def _advice(survey: Survey, ladder: Ladder) -> str:
 def _too_thick(survey: Survey, chart_dim: int | None) -> Iterator[str]:
     """Covers cannot see an error that they all share. Noise fills holes and joins parts in all of them.
 
-    Neither leaves a closed curve or a closed surface, so those answers stand.
+    Neither leaves a closed curve or a closed surface, so those answers stand. A control looks for the tails
+    that tell a loop from a closed curve.
     """
     thin_dim = survey.region.thickness.lowest_thin_dim()
     if chart_dim is None:
@@ -138,5 +164,5 @@ def _too_thick(survey: Survey, chart_dim: int | None) -> Iterator[str]:
         yield (
             f"The rows are too thick to be sure of {survey.betti}: noise like this can hide a loop or void, "
             "and join parts that are close. Less noise would settle it. If the rows are clean, and fill a "
-            "plane or a solid, give its dimension as chart_dim."
+            "line, a plane or a solid, give its dimension as chart_dim."
         )

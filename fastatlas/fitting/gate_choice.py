@@ -62,7 +62,8 @@ def choose_gate(
     Plain k-means reconstructs best, so it is tried first. The covers that voted for the answer come next.
     """
     rows = dataset.in_frame(dataset.overlap_rows)
-    size = n_charts or max(_default_size(len(dataset.training), chart_dim), top_k or 1, len(surveys))
+    n_rows = dataset.n_distinct or len(dataset.training)
+    size = n_charts or max(_default_size(n_rows, chart_dim), top_k or 1, len(surveys))
     sheets = [_graph_of_a_sheet(survey.region) for survey in surveys if survey.is_sheet]
 
     def clarity_of(cover: Cover) -> float:

@@ -16,6 +16,7 @@ from fastatlas.geometry.graph_charts import (
     chart_distances,
     chart_means,
     neighbour_graph,
+    smallest_piece,
     spread_weights,
 )
 from fastatlas.geometry.graph_gate import train_gate
@@ -44,8 +45,7 @@ _LARGE_CHART_ROWS = 16  # on a surface, charts with this many rows span its chan
 _SOFTNESS = 2.1
 _TEMPERATURE_ROWS = 2048
 _TARGET_STEPS = 4  # of the random walk that a trained gate imitates. More would make the gate softer
-# On a curve, a chart's fourth nearest chart is about twice as far as its second. On a surface it is hardly
-# farther.
+# A chart's fourth nearest is about twice as far as its second on a curve, and hardly farther on a surface.
 _FOURTH_ON_A_CURVE = 1.5
 
 
@@ -90,7 +90,9 @@ class Ladder:
                 break
             fourth = distances.topk(min(5, len(distances)), largest=False).values[:, -1].median()
             cover = self._cover(chart_means(graph.rows, labels))
-            votes.append(Vote(count.betti, count.clarity, cover, is_curve=bool(fourth > _FOURTH_ON_A_CURVE)))
+            is_curve = bool(fourth > _FOURTH_ON_A_CURVE)
+            least_share = smallest_piece(distances, labels, count.betti[0])
+            votes.append(Vote(count.betti, count.clarity, cover, is_curve, least_share))
         return without_pinched_voids(votes)
 
     def way_to_finer_covers(self) -> str:

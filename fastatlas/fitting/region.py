@@ -23,7 +23,9 @@ class Region:
     Attributes:
         rows: those rows, without copies. What counts as a copy depends on the region's own size.
         points: the same rows [n, r], centred, at an rms radius of 1, and without the axes of mere noise.
-        is_tiny: whether the region is too small, or has too few rows, for more than one chart.
+        n_distinct: how many of the rows differ.
+        is_point: whether the region is too small for more than one chart.
+        is_tiny: whether it is a point, or has too few rows for more than one chart.
     """
 
     def __init__(self, rows: Tensor) -> None:
@@ -31,12 +33,16 @@ class Region:
         self.rows, self.points = rows, rows - self._mean
         self._radius = float(self.points[:SAMPLE_ROWS].square().sum(1).mean().sqrt())
         self._axes = None
-        self.is_tiny = self._radius < _LEAST_RADIUS or len(rows) <= NEIGHBOURS
+        self.is_point = self._radius < _LEAST_RADIUS
+        self.is_tiny = self.is_point or len(rows) <= NEIGHBOURS
         if self.is_tiny:
+            self.n_distinct = len(rows.unique(dim=0))
             return
 
         self.points /= self._radius
-        distinct = torch.from_numpy(without_copies(label_copies(self.points))).to(rows.device)
+        labels = label_copies(self.points)
+        self.n_distinct = int(labels.max()) + 1
+        distinct = torch.from_numpy(without_copies(labels)).to(rows.device)
         if len(distinct) < len(rows):
             self.rows, self.points = rows[distinct], self.points[distinct]
         self._axes = signal_axes(self.points[:SAMPLE_ROWS])

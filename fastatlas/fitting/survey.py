@@ -1,5 +1,6 @@
 """The shape of one region, from the votes of untrained covers."""
 
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -67,6 +68,12 @@ class Survey:
     @property
     def agreeing(self) -> list[Vote]:
         return [vote for vote in self.votes if vote.betti == self.betti]
+
+    @property
+    def rows_in_smallest_piece(self) -> int:
+        """About how many distinct rows the answer's smallest piece has."""
+        shares = [vote.smallest_piece for vote in self.agreeing if vote.smallest_piece is not None]
+        return round(self.region.n_distinct * (statistics.median(shares) if shares else 1 / self.betti[0]))
 
     @property
     def is_sheet(self) -> bool:

@@ -27,6 +27,7 @@ class Vote(NamedTuple):
     clarity: float  # from 0 to 1
     cover: Cover
     is_curve: bool  # whether its charts follow each other in single file
+    smallest_piece: float | None = None  # its share of the rows, if the cover measured that
 
     @property
     def n_charts(self) -> int:

@@ -11,11 +11,14 @@ from fastatlas.geometry.neighbours import find_neighbours
 # Rows are thin in d dimensions if a neighbourhood's variance along its axis d + 1 is under this share of
 # that along its axis d. The share is 0 for a clean curve or surface, and 1 for a round blob.
 THIN = 0.2
+CLEAN = 0.1  # thinner rows have no noise to speak of
 MOST_DIMENSIONS = 7  # the smallest neighbourhood has too few rows to show more
 
 _SIZES = (16, 24, 32, 48, 64, 96, 128, 192, 256)  # of the neighbourhoods that are tried
 _PROBES = 256  # the rows whose neighbourhoods are averaged
 _NEARLY_THINNEST = 0.05
+_FLAT = 2.0  # all the rows of a plane leave it with at most this many times the variance of a few
+_NO_VARIANCE = 1e-6  # of that along the first axis: what rounding leaves
 # This share of the rows is a sparse part if its neighbourhoods are `_SPARSE` times as wide as a typical one.
 _SPARSEST_SHARE, _SPARSE = 0.025, 2.0
 _BENT = 0.09  # the thickness of a neighbourhood that reaches about half way around a tube
@@ -33,9 +36,8 @@ class Thickness:
         n_axes = min(self._n_columns, MOST_DIMENSIONS + 1, self._sizes[0] // 2)
         indices = nearest(rows[:_PROBES], rows, self._sizes[-1])[1]
         variances = torch.stack([_mean_variances(rows, indices[:, :size], n_axes) for size in self._sizes])
-        # An axis with no variance of its own leaves nothing for the next: there the rows have run out of
-        # axes.
-        floor = 1e-6 * variances[:, :1]
+        self._rows, self._variances = rows, variances
+        floor = _NO_VARIANCE * variances[:, :1]  # or else rows that have run out of axes would give 0 / 0
         self._shares = (variances[:, 1:] / variances[:, :-1].maximum(floor)).nan_to_num().cpu()  # [sizes, d]
 
     def around(self, dim: int) -> float:
@@ -49,11 +51,19 @@ class Thickness:
         return next((dim for dim in range(1, self._n_columns) if self.around(dim) < THIN), None)
 
     def is_curve_or_surface(self) -> bool:
-        """Whether the rows are thin in one or two dimensions, with a column to spare.
+        """Whether the rows are thin around a curve, or around a surface that bends.
 
-        Being thin in more says little: rows that were normalised are thin in one less than their columns.
+        Other ways to be thin do not show that there is little noise. Noisy rows in a plane are thin in two
+        dimensions, and rows that were normalised are thin in one less than their columns.
         """
-        return self.lowest_thin_dim() in (1, 2)
+        dim = self.lowest_thin_dim()
+        return dim == 1 or (dim == 2 and not self._is_a_plane())
+
+    def _is_a_plane(self) -> bool:
+        """Whether all the rows together are hardly thicker around one plane than a neighbourhood is."""
+        overall = torch.linalg.svdvals(self._rows - self._rows.mean(0)).square() / len(self._rows)
+        local = self._variances[self._sizes.index(self.thinnest_size(2))]
+        return bool(overall[2] <= _FLAT * local[2] + _NO_VARIANCE * overall[0])
 
     def thinnest_size(self, dim: int) -> int:
         """The fewest neighbours among which the rows are nearly at their thinnest around `dim`."""

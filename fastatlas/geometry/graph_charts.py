@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy import sparse
+from scipy.cluster import hierarchy
 from scipy.sparse import csgraph
+from scipy.spatial.distance import squareform
 from torch import Tensor
 
+from fastatlas.geometry.copies import Integers
 from fastatlas.geometry.neighbours import Neighbours
-
-Integers = NDArray[np.int64]
 
 # The weight of an edge that only one of its two rows has chosen, where a mutual edge has 1. A lone row in a
 # gap has only such edges. Less would cut the data wherever its density changes quickly.
@@ -23,7 +24,7 @@ _ONE_WAY_WEIGHT = 0.05
 # An edge's length is divided by this power of the spacing around it. With 0 the charts would have equal
 # sizes, and starve where rows are sparse. With 1 they would have equally many rows, and miss detail there.
 _DENSITY_POWER = 0.5
-# The share of the seeds that are random rows, so that covers differ. The others fill the widest gaps.
+# The share of the seeds that are random rows, which need no search. The others fill the widest gaps.
 _RANDOM_SEEDS = 0.25
 _LLOYD_ITERATIONS = 5
 # The charts spread until a typical one has this cosine with its second nearest. Less would let chance gaps
@@ -56,9 +57,7 @@ def neighbour_graph(neighbours: Neighbours) -> Graph:
     chosen = neighbours.edges()
     mutual, either = chosen.minimum(chosen.T), chosen.maximum(chosen.T)
     weights = (1 - _ONE_WAY_WEIGHT) * mutual + _ONE_WAY_WEIGHT * either
-    weights = weights + sparse.eye_array(
-        len(neighbours.rows), dtype=np.float32
-    )  # a walk may stay where it is
+    weights += sparse.eye_array(len(neighbours.rows), dtype=np.float32)  # a walk may stay where it is
 
     spacing = neighbours.distances.mean(1)
     spacing_at_edges = (spacing[:, None] * spacing[neighbours.indices]).sqrt()
@@ -117,6 +116,15 @@ def chart_distances(graph: Graph, labels: Integers) -> Tensor:
     )
     squares = torch.minimum(squares, squares.T).fill_diagonal_(0)  # rounding aside, they are equal
     return _to_units(squares).sqrt_()
+
+
+def smallest_piece(distances: Tensor, labels: Integers, n_pieces: int) -> float:
+    """The share of the rows in the smallest piece, if charts at `distances` [m, m] make `n_pieces`."""
+    if n_pieces == 1:
+        return 1.0
+    tree = hierarchy.single(squareform(distances.nan_to_num().double().numpy()))
+    pieces = hierarchy.fcluster(tree, n_pieces, "maxclust")
+    return float(np.unique(pieces[labels], return_counts=True)[1].min() / len(labels))
 
 
 def spread_weights(graph: Graph, labels: Integers, n_steps: int) -> NDArray[np.float32]:

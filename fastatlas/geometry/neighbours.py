@@ -14,8 +14,7 @@ from fastatlas.geometry.blocks import nearest
 
 # The widest gap among n random rows would hold about log n of them. Twice that many reach across it.
 NEIGHBOURS = 16
-# Chance cannot cut a surface as it can a curve. So a surface can do with fewer, which bridge fewer of its
-# folds.
+# Chance cannot cut a surface as it can a curve. So it can do with fewer, which bridge fewer of its folds.
 SURFACE_NEIGHBOURS = 9
 # With more columns than this, a k-d tree is slower than computing all the distances.
 _MOST_COLUMNS_FOR_A_TREE = 10

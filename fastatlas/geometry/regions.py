@@ -22,7 +22,7 @@ from fastatlas.geometry.neighbours import NEIGHBOURS, Neighbours
 Labels = NDArray[np.int32]
 T = TypeVar("T")
 
-_FEW_NEIGHBOURS = 8  # so few that the rows of the smallest cluster have only each other
+_CLUSTER_NEIGHBOURS = 8  # so few that the rows of the smallest cluster have only each other
 MANY_NEIGHBOURS = 2 * NEIGHBOURS  # so many that they bridge any gap that chance leaves
 _FAR = 2  # groups are far apart if their means are farther than this times the sum of their radii
 _LEAST_RADIUS = 1e-3  # of the data's radius: about what float32 distances resolve
@@ -51,7 +51,7 @@ def split_into_regions(rows: Tensor, sample: Neighbours, is_inlier: Tensor) -> R
 
     # Random rows leave gaps that few neighbours do not bridge. So such a gap counts only if it is very wide,
     # or if the rows are evenly spaced.
-    fine = components(_FEW_NEIGHBOURS)
+    fine = components(_CLUSTER_NEIGHBOURS)
     far = _far_groups([inliers[torch.from_numpy(fine == label)] for label in range(fine.max() + 1)])[fine]
 
     def split_by(n_neighbours: int) -> Labels:
@@ -121,8 +121,7 @@ def _join_far_covers(covers: Sequence[Cover], regions: Sequence[Tensor]) -> Cove
         return covers[0]._replace(temperature=min(covers[0].temperature, _LARGEST_TEMPERATURE))
     means, radii, apart = _balls(regions)
     temperatures = means.new_tensor([cover.temperature for cover in covers])
-    # [i, j]: the most that the logits of j's charts reach on i's rows, and the least that j's new term takes
-    # off.
+    # [i, j]: the most that j's logits reach on i's rows, and the least that j's new term takes off there.
     foreign_logits = 2 * (apart + radii[:, None]) * radii / temperatures
     penalties = ((apart - radii[:, None]).square() - radii.square()).fill_diagonal_(torch.inf)
     needed = 2 * float(((foreign_logits + _LEAD) / penalties).max())

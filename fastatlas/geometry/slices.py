@@ -15,8 +15,7 @@ _LEAST_ROWS_PER_SLICE = 30
 # The centre line at a row is the mean of this share of its slice's rows, those that are level with it.
 # Less would follow sharper bends, and blur a tube with the mean's own error.
 _LEVEL_SHARE = 1 / 3
-# The middle of a slice is where the squared distance from the centre line is under this, in standard
-# deviations.
+# In a slice's middle, the squared distance from the centre line is under this, in standard deviations.
 _MIDDLE = 0.5
 # Gaussian noise puts 0.22 of its rows there, a flat band 0.17, and a clean tube none.
 _HOLLOW = 0.12

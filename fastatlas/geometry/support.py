@@ -11,8 +11,7 @@ from fastatlas._torch import median
 from fastatlas.geometry.blocks import join_blocks, neighbour_blocks, squared_distances
 from fastatlas.geometry.neighbours import Neighbours
 
-# A row's radius is its distance from this neighbour. So a cluster needs about this many rows to count as
-# data.
+# A row's radius is its distance from this neighbour. So a cluster needs about this many rows to be data.
 _RADIUS_RANK = 10
 # The quantile of the radii that stands for the data. So outliers may be up to about a fifth of the rows.
 _BULK_QUANTILE = 0.75

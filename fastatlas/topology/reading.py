@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -136,7 +137,11 @@ class Filtration:
         return first_lasting(self.persistence, self._overlaps)
 
     def read(self, window: Window | None = None, insist: bool = False) -> Topology:
-        """With `insist`, a nerve that is too dense in the window is read as near to it as can be afforded."""
+        """Read the nerve in the `window`, or by default in one that suits it.
+
+        `insist` is for a caller whose user chose neither the window nor the charts. It reads a nerve that is
+        too dense as near to the window as can be afforded, and gives no advice about either.
+        """
         persistence = self.persistence
         suits_default = self._overlaps[0] <= _SHARP and persistence.covers(*DEFAULT_WINDOW)
         plateau = None if window or suits_default else self.plateau()
@@ -163,7 +168,7 @@ class Filtration:
         return Topology(
             betti=(b0, b1, b2),
             reliable=None,
-            warnings=self._warnings(window, agreement),
+            warnings=(*self._warnings(window), *([] if insist else self._advice(window, agreement))),
             relative_tau=relative_tau,
             window=(float(window[0]), float(window[1])),
             agreement=agreement,
@@ -188,25 +193,24 @@ class Filtration:
         )
         return dataclasses.replace(topology, reliable=False, warnings=(*topology.warnings, warning))
 
-    def _warnings(self, window: Window, agreement: float) -> tuple[str, ...]:
+    def _warnings(self, window: Window) -> Iterator[str]:
         n_charts, n_live = len(self.relative), len(self.charts)
         if n_live == 0:
-            return ("W is zero: no rows were tracked. Run the layer in training mode with tracking on.",)
-        warnings = []
+            yield "W is zero: no rows were tracked. Run the layer in training mode with tracking on."
+            return
         if n_live < n_charts:
-            warnings.append(
-                f"{n_charts - n_live} of {n_charts} charts hold almost no rows and were left out."
-            )
-        if self.persistence.cone > window[1]:
-            warnings.append(
+            yield f"{n_charts - n_live} of {n_charts} charts hold almost no rows and were left out."
+        if not self.persistence.covers(max(window[0] / 100, self._floor), _LARGEST_TAU):
+            yield f"The nerve is dense, so the barcode stops at {self.persistence.floor:.3g}."
+
+    def _advice(self, window: Window, agreement: float) -> Iterator[str]:
+        if len(self.charts) and self.persistence.cone > window[1]:
+            yield (
                 "One chart overlaps all the others, so the nerve can show no loop or void. If you expect "
                 "some, check that the charts were placed on the data, and use more of them."
             )
         if agreement < 0.5:
-            warnings.append(
+            yield (
                 f"The answer holds over only {agreement:.0%} of the window. Look at the barcode, and move "
                 "the window to where its long bars stand alone."
             )
-        if not self.persistence.covers(max(window[0] / 100, self._floor), _LARGEST_TAU):
-            warnings.append(f"The nerve is dense, so the barcode stops at {self.persistence.floor:.3g}.")
-        return tuple(warnings)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy import cos, pi, sin
+from sklearn.datasets import make_moons
 
 from benchmarks.topology.noisy_shapes import NOISY, noisy_cloud
 from benchmarks.topology.shapes import SHAPES, cloud, klein_bottle, torus
@@ -129,10 +130,44 @@ def test_few_rows_are_not_reliable(name, n_rows):
     assert_doubted(read(cloud(SHAPES[name], 0, rows=n_rows), 2), "too few")
 
 
+def test_a_small_piece_needs_as_many_rows_as_it_would_alone():
+    t = angles(1070)[0]
+    rows = np.c_[cos(t), sin(t)]
+    rows[1000:] = 0.3 * rows[1000:] + 4
+    assert_doubted(read(rows), "One piece has too few")
+
+
+@pytest.mark.parametrize(("seed", "cause"), [(0, "has a gap"), (3, "One piece has too few")])
+def test_chance_gaps_do_not_cut_a_line_into_reliable_pieces(seed, cause):
+    topology = read(np.random.default_rng(seed).exponential(size=(1000, 1)) * [1, 2, 3])
+    if topology.betti != (1, 0, 0):
+        assert_doubted(topology, cause)
+
+
+@pytest.mark.parametrize(("noise", "seed"), slow_but_first([(0.15, 0), (0.15, 4), (0.12, 2), (0.18, 3)]))
+def test_two_arcs_that_noise_joins_are_not_a_reliable_ring(noise, seed):
+    topology = read(make_moons(1000, noise=noise, random_state=seed)[0])
+    if topology.betti != (2, 0, 0):
+        assert_doubted(topology, "has tails")
+
+
+@pytest.mark.parametrize("height", [0, 0.001])
+def test_a_spare_column_does_not_make_noisy_rows_look_clean(height):
+    flat = make_moons(1000, noise=0.15, random_state=1)[0]
+    assert_doubted(read(np.c_[flat, np.random.default_rng(0).normal(0, height, 1000)]), "too thick")
+
+
+def test_a_doubt_says_which_piece_it_is_about():
+    blob = np.random.default_rng(0).normal(10, 1, (1000, 2))
+    rows = np.r_[cloud(SHAPES["circle"], 0, rows=3000), blob]
+    assert_doubted(read(rows), "In the piece that holds 24.")
+
+
 def test_a_layer_that_cannot_show_the_answer_says_so_and_gives_no_angles():
     rows = cloud(SHAPES["flat torus"], 0, rows=2000)
     result = fit(rows, n_charts=5, steps=0, progress=False)
     assert result.topology.betti == TORUS
     assert_doubted(result.topology, "Change n_charts")
+    assert not any(word in " ".join(result.topology.warnings) for word in ("window", "were placed"))
     with pytest.warns(UserWarning, match="not reliable"), pytest.raises(ValueError, match="must show"):
         circular_coordinates(result.layer, result.topology, rows)

@@ -90,6 +90,13 @@ def test_a_few_dozen_rows():
     assert fit(rows, 1, steps=0, progress=False).topology.betti == (1, 1, 0)
 
 
+def test_copies_of_every_row_do_not_call_for_more_charts():
+    rows = np.repeat(cloud(SHAPES["circle"], 0, rows=200), 10, axis=0)
+    result = fit(rows, steps=0, progress=False)
+    assert result.topology.betti == read_topology(result.layer.overlap.compute()).betti == (1, 1, 0)
+    assert result.layer.n_charts <= 200 / 5
+
+
 def two_circles(apart, radius):
     rows = cloud(SHAPES["circle"], 0, rows=2000).astype(float)
     rows[1000:] = radius * rows[1000:] + apart
