@@ -21,9 +21,9 @@ _SURE_MARGIN = 1.5
 # A coarse cover can pinch a tube shut, and a fine one can tear a surface. Either gives features that no
 # closed curve or surface has, so such an answer needs a larger margin.
 _SURE_MARGIN_IF_NOT_CLOSED = 3.0
-# What a piece needs of distinct rows: on a surface, on a curve, and evenly spaced on a curve. Among fewer, a
+# The distinct rows that a piece needs: a surface, a blob, a curve, and an evenly spaced curve. Among fewer, a
 # hole can hide, and chance can open a gap.
-_SURFACE_ROWS, _CURVE_ROWS, _EVEN_CURVE_ROWS = 800, 100, 50
+_SURFACE_ROWS, _BLOB_ROWS, _CURVE_ROWS, _EVEN_CURVE_ROWS = 800, 500, 100, 50
 _MOST_DOUBTS = 8  # then the other regions are not checked, since nobody would read on
 
 
@@ -83,14 +83,14 @@ def _too_few_rows(surveys: Sequence[Survey], chart_dim: int | None) -> Iterator[
         n_rows, needed = min(too_few)
         piece = "The data" if total_betti(surveys)[0] == 1 else "One piece"
         yield (
-            f"{piece} has too few distinct rows to be sure of its shape: {n_rows}, where it takes {needed}. "
+            f"{piece} has {n_rows} distinct rows, too few to be sure of its shape. Use at least {needed}. "
             "Rows that are nearer than a ten-thousandth of its size count as one."
         )
 
 
 def _rows_needed(survey: Survey, chart_dim: int | None) -> int:
     if (chart_dim or survey.dimension()) > 1:
-        return _SURFACE_ROWS
+        return _BLOB_ROWS if survey.is_blob else _SURFACE_ROWS
     return _EVEN_CURVE_ROWS if survey.ladder and survey.ladder.is_evenly_spaced else _CURVE_ROWS
 
 

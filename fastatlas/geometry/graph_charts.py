@@ -162,8 +162,9 @@ def _first_of_each(order: Integers, labels: NDArray[np.int32]) -> Integers:
 
 def _renumbered(labels: NDArray[np.integer]) -> Integers:
     """The same groups, numbered from 0 with none left out."""
-    new_numbers: Integers = np.cumsum(np.bincount(labels) > 0) - 1
-    return new_numbers[labels]
+    new_numbers = np.cumsum(np.bincount(labels) > 0) - 1
+    renumbered: Integers = new_numbers[labels]
+    return renumbered
 
 
 def _membership(labels: Integers) -> sparse.csr_array:

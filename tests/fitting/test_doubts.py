@@ -134,10 +134,10 @@ def test_a_small_piece_needs_as_many_rows_as_it_would_alone():
     t = angles(1070)[0]
     rows = np.c_[cos(t), sin(t)]
     rows[1000:] = 0.3 * rows[1000:] + 4
-    assert_doubted(read(rows), "One piece has too few")
+    assert_doubted(read(rows), "too few")
 
 
-@pytest.mark.parametrize(("seed", "cause"), [(0, "has a gap"), (3, "One piece has too few")])
+@pytest.mark.parametrize(("seed", "cause"), [(0, "has a gap"), (3, "too few")])
 def test_chance_gaps_do_not_cut_a_line_into_reliable_pieces(seed, cause):
     topology = read(np.random.default_rng(seed).exponential(size=(1000, 1)) * [1, 2, 3])
     if topology.betti != (1, 0, 0):

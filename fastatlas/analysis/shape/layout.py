@@ -138,7 +138,7 @@ def _chart_radii(layer: AtlasAutoencoder, graph: ChartGraph) -> Floats:
 
 def _code_deviations(layer: AtlasAutoencoder) -> Floats:
     """[m]: the standard deviation of each chart's widest code. Codes are centred four of those from zero."""
-    return layer.code_origin.amax(1).cpu().double().numpy() / 4
+    return (layer.code_origin.amax(1) / 4).cpu().double().numpy()
 
 
 def _chart_points(layer: AtlasAutoencoder, charts: Integers, centres: Floats, radii: Floats) -> Floats:
