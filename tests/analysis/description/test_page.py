@@ -8,6 +8,7 @@ import shutil
 import types
 
 import pytest
+import tokenizers
 import torch
 from playwright.sync_api import expect, sync_playwright
 from torch import nn
@@ -180,6 +181,26 @@ def test_a_search_for_a_number_for_several_tokens_and_for_nothing(atlas, page):
     for query, answer in [("chart 999", "No such chart"), ("zebra", "Nothing matches")]:
         box.fill(query)
         expect(page.locator("main")).to_contain_text(answer)
+
+
+def test_a_search_finds_line_breaks_and_indented_text_as_the_page_shows_them(page, tmp_path):
+    text = "if ready:\nx    = start()\nstop()"
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([text] * 2, show_progress=False)
+    ids = torch.tensor([tokenizer.encode(text).ids])
+    cache = cache_activations(Model(tokenizer.get_vocab_size()), "out", [ids], tmp_path / "cache")
+    description = describe(AtlasAutoencoder(DIM, 1, 1), cache, tokenizer=tokenizer)
+    visit(page, saved(description, tmp_path), "An atlas")
+    assert r"\x20" * 3 in dict(description.charts[0].tokens)
+    expect(page.locator(".glossary")).to_contain_text(r"\x20 is a space")
+    box = page.get_by_role("searchbox")
+    for query in ("↵", r"\n"):
+        box.fill(query)
+        expect(section(page, "Charts that hold it")).to_contain_text("(2 of 2)")
+    for query in ("()↵stop", "x = start", "x    = start"):
+        box.fill(query)
+        expect(section(page, "Charts that hold a part of it")).to_be_visible()
+    expect(page.locator("mark", has_text="·")).to_have_text("···")
 
 
 def test_the_keyboard_reaches_a_chart_in_a_few_keys(atlas, page):

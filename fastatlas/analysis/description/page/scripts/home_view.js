@@ -51,7 +51,8 @@ function glossary() {
     ],
     atlas.hasTokenizer && [
       "Token",
-      `A word or a piece of one. ${SPACE_SIGN} is a space, ↵ or \\n a line break, and \\xe2 a part of a character.`,
+      `A word or a piece of one. ${SPACE_SIGN} or \\x20 is a space, ↵ or \\n a line break, ` +
+        "and a code such as \\xe2 a part of a character.",
     ],
   ];
   const entries = terms

@@ -31,7 +31,7 @@ function quoteLine(number) {
   const place = `Sequence ${sequence}, position ${position}`;
   if (!token) return html("div", { class: "quote" }, place);
   const [, space, word] = token.match(/^( ?(?=\S)|)(.*)$/su);
-  const marked = html("mark", {}, visible(word).replace(/^ +$/, SPACE_SIGN));
+  const marked = html("mark", {}, visible(word).replace(/^ +$/, asSpaceSigns));
   return html("div", { class: "quote", title: place }, visible(before), space, marked, visible(after));
 }
 

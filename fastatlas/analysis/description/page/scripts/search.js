@@ -14,10 +14,12 @@ function namedBy(query) {
  * "the" stands for the token with or without a space before it, and "·the" only for the one with.
  */
 function tokensMatching(query) {
-  const wanted = query.trim().toLowerCase();
+  // A line break is written in two ways: as \n in a token of only whitespace, and as its sign elsewhere.
+  const comparable = (text) => text.toLowerCase().replaceAll(CONTROL_SIGNS["\n"], "\\n");
+  const wanted = comparable(query.trim());
   const [whole, longer] = [[], []];
   for (const token of wanted ? tokens : []) {
-    token.searchText ??= tokenText(token).toLowerCase();
+    token.searchText ??= comparable(tokenText(token));
     if (token.searchText === wanted || token.searchText === SPACE_SIGN + wanted) whole.push(token);
     else if (token.searchText.includes(wanted)) longer.push(token);
   }
@@ -66,13 +68,14 @@ function featuresStrongOn(wanted) {
 
 /** For text of several tokens: the charts with examples whose own token is a part of it, most of them first. */
 function chartsQuoting(query) {
-  const wanted = query.trim().replaceAll(SPACE_SIGN, " ").toLowerCase();
+  const wanted = singleSpaced(withoutSigns(query.trim())).toLowerCase();
   function matches(number) {
     const { before, token, after } = quoteAt(number);
     // Less than the whole query fits on either side, so a match must reach into the token.
     const reach = wanted.length - 1;
-    const near = before.slice(Math.max(before.length - reach, 0)) + token + after.slice(0, reach);
-    return near.toLowerCase().includes(wanted);
+    const [left, right] = [singleSpaced(before), singleSpaced(after)];
+    const near = left.slice(Math.max(left.length - reach, 0)) + token + right.slice(0, reach);
+    return singleSpaced(near).toLowerCase().includes(wanted);
   }
   const results = liveCharts.map((chart) => {
     const quotes = [...chart.pairs.flatMap((pair) => pair.quotes), ...chart.sampleQuotes];
