@@ -47,8 +47,8 @@ class Entry:
             There are up to 16, and fewer in a layer of over 4,096 features. A chart has none.
         neighbours: for a chart, the eight charts that it overlaps most, as (chart, relative overlap). For a
             feature, its rows' eight commonest main charts, as (chart, share of its rows).
-        features: for a chart, the 16 features that are active on most of its rows, as (feature, share of its
-            rows). Over a long cache, a share can be too low by 0.05. A feature has none.
+        features: for a chart, the 16 features that are active most often on its rows, as (feature, share of
+            its rows). Over a long cache, a share can be too low by 0.05. A feature has none.
         ranges: the lowest and the highest value over all its rows: [d, 2] for a chart's d coordinates, and
             [1, 2] for a feature. NaN if it has no rows.
         sample: n random rows. For a chart n is at most 128, and for a feature 24. It is less in a layer of

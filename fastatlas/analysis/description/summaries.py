@@ -149,7 +149,7 @@ class FeatureSummary(_Summary):
         self._tokens.add(features[has_token], rows["token"][has_token], rows[has_token])
 
     def commonest_in_charts(self) -> Counts:
-        """For each chart, the features that are active on most of its rows."""
+        """For each chart, the features that are active most often on its rows."""
         return self._by_chart.top(_N_FEATURES)
 
     def entries(self, texts: Texts, n_cached_rows: int) -> tuple[Entry, ...]:

@@ -7,6 +7,7 @@ import re
 import shutil
 import types
 
+import numpy as np
 import pytest
 import tokenizers
 import torch
@@ -14,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from torch import nn
 
 from fastatlas import AtlasAutoencoder, cache_activations, describe
+from fastatlas.analysis.description.page import contents
 from tests.layer.helpers import formula
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")]
@@ -140,6 +142,14 @@ def test_it_opens_on_a_labelled_map_and_defines_its_words(atlas, page):
     expect(node).to_contain_text("·the")
     node.locator("circle").click()
     expect(page.locator("h1")).to_contain_text(f"Chart {chart}")
+
+
+def test_nothing_covers_the_charts_in_the_corners_of_the_map(atlas, page, tmp_path, monkeypatch):
+    places = np.array([(0, 0), (0, 1), (1, 0), (1, 1), (0.5, 0), (0.5, 0.5), (0.5, 1)])
+    monkeypatch.setattr(contents, "map_positions", lambda _: places)
+    visit(page, saved(atlas.description, tmp_path), "An atlas")
+    expect(page.locator(".map circle")).to_have_count(len(places))
+    assert n_overlapping(page.locator(".map circle, .map .label, button")) == 0
 
 
 @pytest.mark.parametrize(
@@ -326,7 +336,7 @@ def test_a_feature_has_its_true_range_and_is_listed_by_its_strongest_token(atlas
 
 
 @torch.no_grad()
-def test_a_small_chart_lists_the_features_that_are_active_on_most_of_its_rows(atlas, page, tmp_path):
+def test_a_small_chart_lists_the_features_that_are_active_most_often_in_it(atlas, page, tmp_path):
     """With so many charts, most of each feature's rows lie in others."""
     torch.manual_seed(0)
     layer = AtlasAutoencoder(DIM, 64, 2, n_features=FEATURES, feature_k=4)

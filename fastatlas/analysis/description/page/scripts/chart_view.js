@@ -56,6 +56,6 @@ function chartOverlaps(chart) {
 function chartFeatures(chart) {
   if (!chart.features.length) return null;
   const items = chart.features.map(([feature, share]) => ({ entry: features[feature], share }));
-  const explanation = "The features that are active on most of this chart's rows.";
+  const explanation = "The features that are active most often in this chart.";
   return section("Features", explanation, entryTable("feature", "Share of this chart", items, 6, shareCell));
 }

@@ -44,9 +44,9 @@ function nerveMap({ highlighted = null, chosen = null, caption }) {
     showOverlaps(chart ?? chosen);
     fill(readout, chart ? chartInBrief(chart) : note(caption));
   });
-  node.append(zoomButtons(camera, draw));
   moveByPointer(drawing, camera, draw);
-  return html("figure", {}, node, html("figcaption", {}, readout));
+  const below = html("figcaption", { class: "with-zoom" }, readout, zoomButtons(camera, draw));
+  return html("figure", {}, node, below);
 }
 
 function chartInBrief(chart) {
