@@ -10,9 +10,9 @@ import numpy as np
 
 from fastatlas.fitting.controls import failed_controls
 from fastatlas.fitting.dataset import Dataset
-from fastatlas.fitting.ladder import Ladder
+from fastatlas.fitting.ladder import MOST_ROWS, Ladder
 from fastatlas.fitting.survey import Survey, total_betti
-from fastatlas.fitting.votes import BELIEVED, DOUBTED, is_closed, support
+from fastatlas.fitting.votes import BELIEVED, DOUBTED, is_closed, support, winner
 from fastatlas.geometry.copies import LEAST_DISTINCT_ROWS
 from fastatlas.topology.persistence import Betti
 
@@ -24,6 +24,7 @@ _SURE_MARGIN_IF_NOT_CLOSED = 3.0
 # The distinct rows that a piece needs: a surface, a blob, a curve, and an evenly spaced curve. Among fewer, a
 # hole can hide, and chance can open a gap.
 _SURFACE_ROWS, _BLOB_ROWS, _CURVE_ROWS, _EVEN_CURVE_ROWS = 800, 500, 100, 50
+_ROWS_THAT_KEEP_A_VOID = 7  # in each chart. With fewer, chance gaps open a closed surface
 _MOST_DOUBTS = 8  # then the other regions are not checked, since nobody would read on
 
 
@@ -101,6 +102,7 @@ def _about_a_region(survey: Survey, chart_dim: int | None, rng: np.random.Genera
         return
     yield from _weak_support(survey, survey.ladder)
     yield from _finer_covers_differ(survey, survey.ladder)
+    yield from _finer_covers_open_a_void(survey, survey.ladder)
     yield from _too_thick(survey, chart_dim)
     yield from failed_controls(survey, survey.ladder, rng)
 
@@ -126,7 +128,7 @@ def _finer_covers_differ(survey: Survey, ladder: Ladder) -> Iterator[str]:
     That is because the finest covers have so few rows in a chart that chance gaps cut their loops, and
     noise fills their holes.
     """
-    finest = max((vote.n_charts for vote in survey.agreeing), default=0)
+    finest = survey.finest_agreeing
     finer = support([vote for vote in survey.votes if vote.n_charts > finest])
     with_new_features = {betti: finer[betti] for betti in finer if any(np.greater(betti, survey.betti))}
     is_clean = survey.region.thickness.is_curve_or_surface()
@@ -138,6 +140,18 @@ def _finer_covers_differ(survey: Survey, ladder: Ladder) -> Iterator[str]:
         return
     advice = _advice(survey, ladder)
     yield f"Covers of up to {finest} charts give {survey.betti}, but finer ones give {rival}. {advice}"
+
+
+def _finer_covers_open_a_void(survey: Survey, ladder: Ladder) -> Iterator[str]:
+    """Coarse covers span a small hole in a surface, and so seal a void that is open."""
+    largest = min(len(survey.region.rows), MOST_ROWS) / _ROWS_THAT_KEEP_A_VOID
+    finer = [vote for vote in survey.votes if survey.finest_agreeing < vote.n_charts <= largest]
+    opening = [vote for vote in finer if vote.betti[2] < survey.betti[2]]
+    if survey.region.thickness.is_curve_or_surface() and sum(vote.clarity for vote in opening) >= BELIEVED:
+        yield (
+            f"Covers of up to {survey.finest_agreeing} charts give {survey.betti}, but finer ones find a "
+            f"small hole in the surface, and give {winner(opening)}. {ladder.way_to_finer_covers()}"
+        )
 
 
 def _advice(survey: Survey, ladder: Ladder) -> str:

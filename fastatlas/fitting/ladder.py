@@ -46,7 +46,7 @@ _SOFTNESS = 2.1
 _TEMPERATURE_ROWS = 2048
 _TARGET_STEPS = 4  # of the random walk that a trained gate imitates. More would make the gate softer
 # A chart's fourth nearest is about twice as far as its second on a curve, and hardly farther on a surface.
-_FOURTH_ON_A_CURVE = 1.5
+_FOURTH_ON_A_CURVE = 1.4
 
 
 class Ladder:

@@ -70,6 +70,11 @@ class Survey:
         return [vote for vote in self.votes if vote.betti == self.betti]
 
     @property
+    def finest_agreeing(self) -> int:
+        """The number of charts in the finest cover that gives the answer."""
+        return max((vote.n_charts for vote in self.agreeing), default=0)
+
+    @property
     def rows_in_smallest_piece(self) -> int:
         """About how many distinct rows the answer's smallest piece has."""
         shares = [vote.smallest_piece for vote in self.agreeing if vote.smallest_piece is not None]

@@ -130,6 +130,15 @@ def test_few_rows_are_not_reliable(name, n_rows):
     assert_doubted(read(cloud(SHAPES[name], 0, rows=n_rows), 2), "too few")
 
 
+@pytest.mark.parametrize(("height", "n_rows"), slow_but_first([(0.9, 1500), (0.95, 1500), (0.95, 4000)]))
+def test_a_sphere_with_a_small_hole_is_not_a_reliable_sphere(height, n_rows):
+    rows = np.random.default_rng(1).normal(size=(n_rows, 3))
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    topology = read(rows[rows[:, 2] < height])
+    if topology.betti != (1, 0, 0):
+        assert_doubted(topology, "a small hole")
+
+
 def test_a_small_piece_needs_as_many_rows_as_it_would_alone():
     t = angles(1070)[0]
     rows = np.c_[cos(t), sin(t)]
