@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from benchmarks.topology.shapes import SHAPES, cloud
@@ -42,6 +42,8 @@ def test_a_soft_routed_gate(name):
     assert orientable(*shape_atlas(name, 80, seed=1, softness=1.0, top_k=8)[:2]) is TRUTH[name]
 
 
+@example("cylinder", 787, 1)  # these charts stand across the surface
+@example("cylinder", 12, 3)
 @given(st.sampled_from(["cylinder", "Mobius band"]), st.integers(0, 1000), st.integers(0, 5))
 def test_neither_a_charts_own_axes_nor_a_few_stray_charts_matter(name, seed, n_stray):
     layer, topology = copied(name)
@@ -71,6 +73,13 @@ def test_no_coarse_klein_bottle_is_called_orientable(seed):
     rows = cloud(SHAPES["Klein bottle"], seed, noise=0.02)[:1500]
     for n_charts in (14, 28):
         assert orientable(*atlas(rows, n_charts, 2, seed=seed)) is not True
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [11, 12, 13])
+def test_a_twist_that_was_not_measured_is_not_put_down_to_stray_charts(seed):
+    result = fit(cloud(SHAPES["Klein bottle"], seed, noise=0.02), 2, progress=False)
+    assert orientable(result.layer, result.topology) is not True
 
 
 def with_random_planes(layer):

@@ -20,6 +20,8 @@ _LEAST_STRETCH = 0.6
 # Each round drops the signs with more than this share of the worst conflict. Less would take fewer rounds,
 # and drop more right signs.
 _DROPPED_CONFLICT = 0.75
+# The share of the charts that may be overruled. Conflicts among more may be a twist that was not measured.
+_MOST_STRAY = 0.03
 
 
 def measured_signs(layer: AtlasAutoencoder, edges: Integers) -> Floats:
@@ -40,6 +42,7 @@ def repaired_signs(n_charts: int, edges: Integers, signs: Floats) -> Floats | No
     """A sign for every edge, such that every triangle obeys the rule. None if `signs` do not decide them."""
     signs = _without_conflicts(n_charts, edges, signs)
     signs = _filled_in(n_charts, edges, signs)
+    signs = _with_stray_charts_overruled(n_charts, edges, signs)
     if not signs.all() or _conflicts(n_charts, edges, signs).any():
         return None
     return signs
@@ -64,6 +67,22 @@ def _without_conflicts(n_charts: int, edges: Integers, signs: Floats) -> Floats:
     """Set the signs that break the rule to 0, the worst first."""
     while (conflicts := _conflicts(n_charts, edges, signs)).any():
         signs = np.where(conflicts > _DROPPED_CONFLICT * conflicts.max(), 0, signs)
+    return signs
+
+
+def _with_stray_charts_overruled(n_charts: int, edges: Integers, signs: Floats) -> Floats:
+    """If a few charts cause all the conflicts, let their neighbours decide their signs.
+
+    A chart whose plane stands across the shape has right signs on one side, and wrong ones on the other. No
+    triangle between the sides is measured, so they conflict only once the unknown signs are filled in.
+    """
+    trusted = signs
+    for _ in range(int(_MOST_STRAY * n_charts) + 1):
+        conflicts = _conflicts(n_charts, edges, trusted)
+        if not conflicts.any():
+            return _filled_in(n_charts, edges, trusted)
+        stray = adjacency(n_charts, edges, conflicts).sum(1).argmax()
+        trusted = np.where((edges == stray).any(1), 0, trusted)
     return signs
 
 
