@@ -118,9 +118,10 @@ def _rescale_columns(survey: Survey, rng: np.random.Generator) -> Iterator[str]:
 
 def _look_for_tails(survey: Survey, ladder: Ladder, rng: np.random.Generator) -> Iterator[str]:
     """Noise that joins two arcs in two places makes a loop, from which the rest of each arc stands out."""
+    if survey.betti != (1, 1, 0) or survey.dimension() != 1:
+        return
     is_noisy = survey.region.thickness.around(1) >= CLEAN and not ladder.is_evenly_spaced
-    is_noisy_curve = is_noisy and survey.dimension() == 1
-    if survey.betti == (1, 1, 0) and is_noisy_curve and has_tails(ladder.resample(ladder.sizes[0], rng)):
+    if is_noisy and has_tails(ladder.resample(ladder.sizes[0], rng)):
         yield (
             "The loop has tails, so the rows are no closed curve. Noise can make such a loop, by joining "
             "parts that are close. Less noise would settle it."

@@ -77,7 +77,10 @@ def _about_the_rows(dataset: Dataset) -> Iterator[str]:
 
 
 def _too_few_rows(surveys: Sequence[Survey], chart_dim: int | None) -> Iterator[str]:
-    """A point, such as many copies of one row, needs no more rows if it stands beside something else."""
+    """A doubt about the smallest piece that has too few rows.
+
+    A point, such as many copies of one row, needs no more rows if it stands beside something else.
+    """
     judged = [survey for survey in surveys if not survey.region.is_point] or surveys
     counts = [(survey.rows_in_smallest_piece, _rows_needed(survey, chart_dim)) for survey in judged]
     if too_few := [(n_rows, needed) for n_rows, needed in counts if n_rows < needed]:

@@ -1,5 +1,6 @@
 """How many dimensions rows have, judged by how thin their neighbourhoods are."""
 
+import functools
 import math
 
 import torch
@@ -57,8 +58,9 @@ class Thickness:
         dimensions, and rows that were normalised are thin in one less than their columns.
         """
         dim = self.lowest_thin_dim()
-        return dim == 1 or (dim == 2 and not self._is_a_plane())
+        return dim == 1 or (dim == 2 and not self._is_a_plane)
 
+    @functools.cached_property
     def _is_a_plane(self) -> bool:
         """Whether all the rows together are hardly thicker around one plane than a neighbourhood is."""
         overall = torch.linalg.svdvals(self._rows - self._rows.mean(0)).square() / len(self._rows)
